@@ -1,0 +1,52 @@
+"""depthc compiles a transformer to spend depth only where an input needs it.
+
+Names resolve on first use, so that `depthc.load` imports no torch.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from depthc.api import compile as compile
+    from depthc.errors import DepthcError as DepthcError
+    from depthc.fitting.budget import Budget as Budget
+    from depthc.policies.gates import ConstantGate as ConstantGate
+    from depthc.policies.gates import LabelMargin as LabelMargin
+    from depthc.policies.gates import Margin as Margin
+    from depthc.policies.gates import PooledLinear as PooledLinear
+    from depthc.policies.gates import masked_mean as masked_mean
+    from depthc.policies.policy import Policy as Policy
+    from depthc.policies.rules import Chain as Chain
+    from depthc.policies.rules import Exit as Exit
+    from depthc.policies.rules import Loop as Loop
+    from depthc.policies.rules import Route as Route
+    from depthc.policies.rules import Skip as Skip
+    from depthc.runtime.model import CompiledModel as CompiledModel
+    from depthc.runtime.model import load as load
+
+_NAMES = {
+    "api": ["compile"],
+    "errors": ["DepthcError"],
+    "fitting.budget": ["Budget"],
+    "policies.gates": ["ConstantGate", "LabelMargin", "Margin", "PooledLinear", "masked_mean"],
+    "policies.policy": ["Policy"],
+    "policies.rules": ["Chain", "Exit", "Loop", "Route", "Skip"],
+    "runtime.model": ["CompiledModel", "load"],
+}
+_HOMES = {name: module for module, names in _NAMES.items() for name in names}
+
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'depthc' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"depthc.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

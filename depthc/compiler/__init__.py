@@ -1,0 +1,1 @@
+"""From a model to a Program: capture, the ops, the verifier, the printer and the FLOP count."""

@@ -1,0 +1,101 @@
+"""Counts the FLOPs of matrix products and convolutions, as a function of a row's length."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+from torch.utils.flop_counter import FlopCounterMode
+
+from depthc.compiler import ops
+from depthc.compiler.graphs import (
+    constant_nodes,
+    dims,
+    example_shape,
+    is_tensor,
+    op_name,
+    symbols,
+    value,
+)
+from depthc.compiler.piece import Piece
+from depthc.compiler.program import Program
+from depthc.compiler.tokenwise import packable_nodes
+from depthc.runtime.plan import Cost, Step
+
+_PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum"}
+_PRODUCTS |= {"conv1d", "conv2d", "conv3d", "convolution", "scaled_dot_product_attention"}
+
+# A count is at most quadratic in the length, so three lengths determine it.
+_LENGTHS = (16, 32, 48)
+
+
+def plan_of(program: Program, packed: bool) -> list[Step]:
+    """The program's steps with their costs. `packed` says that padding skips tokenwise work."""
+    cost = functools.cache(lambda piece: piece_cost(piece, packed))
+
+    def step(op: ops.Op) -> Step:
+        kind = type(op).__name__.lower()
+        if isinstance(op, ops.SpanControl):
+            span = sum((cost(block.piece) for block in op.body), Cost())
+            return Step(kind, op.blocks, span, cost(op.gate))
+        total = sum((cost(piece) for piece in op.children()), Cost())
+        return Step(kind, op.blocks, total, Cost())
+
+    embed = Step("embed", [], piece_cost(program.embed.piece, packed=False), Cost())
+    return [embed, *map(step, [*program.body, program.head])]
+
+
+def piece_cost(piece: Piece, packed: bool) -> Cost:
+    """The cost of one row. Work on weights alone is done once, at compile time, and is free."""
+    stream = dims(piece.stream)
+    constants = constant_nodes(piece.graph)
+    packable = packable_nodes(piece.graph, piece.stream) if packed else set()
+    total = Cost()
+    for node in piece.graph.nodes:
+        if op_name(node) in _PRODUCTS and node not in constants:
+            counts = [_count(node.target, *_meta_call(node, stream, n)) for n in _LENGTHS]
+            square, linear, fixed = (round(term) for term in np.polyfit(_LENGTHS, counts, 2))
+            if node in packable:
+                total += Cost(fixed, per_token=linear)
+            else:
+                total += Cost(fixed, per_position=linear, per_pair=square)
+    return total
+
+
+@dataclass(frozen=True)
+class _Shaped:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def _meta_call(node: fx.Node, stream: tuple[Any, ...], length: int) -> Any:
+    """The node's arguments for one row of that length, with each tensor as its shape."""
+    sizes = dict.fromkeys(symbols(stream[1]) if len(stream) > 1 else (), length) | {stream[0]: 1}
+
+    def shaped(source: fx.Node) -> Any:
+        if not is_tensor(source):
+            return value(source).node.hint
+        shape = [
+            int(size.xreplace(sizes)) if symbols(size) and symbols(size) <= set(sizes) else example
+            for size, example in zip(dims(source), example_shape(source), strict=True)
+        ]
+        return _Shaped(tuple(shape), value(source).dtype)
+
+    return fx.map_arg((node.args, node.kwargs), shaped)
+
+
+@functools.lru_cache(maxsize=1024)
+def _count(target: Any, args: Any, kwargs: Any) -> int:
+    def on_meta(item: Any) -> Any:
+        if isinstance(item, _Shaped):
+            return torch.empty(item.shape, dtype=item.dtype, device="meta")
+        return item
+
+    meta_args, meta_kwargs = fx.node.map_aggregate((args, kwargs), on_meta)
+    with FlopCounterMode(display=False) as counter:
+        target(*meta_args, **meta_kwargs)
+    return counter.get_total_flops()

@@ -1,0 +1,111 @@
+"""Turns an ordinary module (a gate, a head, a router) into a Piece of a given Program."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from depthc.compiler.cutting import cut
+from depthc.compiler.graphs import Dims, dims, example_shape, results
+from depthc.compiler.padding import scramble
+from depthc.compiler.piece import HIDDEN, MASK, Piece
+from depthc.compiler.program import Program
+from depthc.compiler.tracing import trace
+from depthc.errors import PolicyError, summary_of
+
+_ROWS = 3
+
+
+class _Adapter(nn.Module):
+    """Lets a module leave out the mask, and give a score as [rows, 1] or as a bool."""
+
+    def __init__(self, module: nn.Module, scores: bool) -> None:
+        super().__init__()
+        self.module = copy.deepcopy(module).to("cpu", torch.float32).eval()
+        self.scores = scores
+        parameters = inspect.signature(module.forward).parameters.values()
+        self.takes_one = len(parameters) == 1 and not any(
+            parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters
+        )
+
+    def forward(self, *tensors: Tensor) -> tuple[Tensor]:
+        for tensor in tensors[1:]:
+            torch._check(tensor.shape[0] == tensors[0].shape[0])
+            torch._check(tensor.shape[1] == tensors[0].shape[1])
+        result = self.module(*tensors[: 1 if self.takes_one else None])
+        if self.scores and result.ndim == 2 and result.shape[1] == 1:
+            result = result.squeeze(1)
+        return (result.float(),)
+
+
+def stream_reader(program: Program, module: nn.Module, *, scores: bool = False) -> Piece:
+    """A piece for `module(hidden, mask)`. `scores` says that it gives one number a row."""
+    stream = program.embed.piece.stream
+    hidden = _random_rows(example_shape(stream))
+    mask = torch.ones(hidden.shape[:2], dtype=torch.bool)
+    free = _free_axes(dims(stream))
+    inputs = {HIDDEN: hidden, MASK: mask}
+    piece = _piece(_Adapter(module, scores), inputs, [free, [axis for axis in free if axis == 1]])
+    _check_rows_stand_alone(program, piece, hidden, mask)
+    return piece
+
+
+def answer_reader(head: Piece, gate: nn.Module) -> Piece:
+    """A piece for `gate(answers)`, which scores what `head` gives."""
+    answers = results(head.graph)[0]
+    example = {"answers": _random_rows(example_shape(answers))}
+    return _piece(_Adapter(gate, scores=True), example, [_free_axes(dims(answers))])
+
+
+def _random_rows(shape: Sequence[int]) -> Tensor:
+    return torch.randn(_ROWS, *shape[1:], generator=torch.Generator().manual_seed(0))
+
+
+def _free_axes(shape: Dims) -> list[int]:
+    return [axis for axis, size in enumerate(shape) if axis and not isinstance(size, int)]
+
+
+def _piece(adapter: _Adapter, inputs: dict[str, Tensor], free_axes: list[list[int]]) -> Piece:
+    name = type(adapter.module).__name__
+    try:
+        traced = trace(adapter, list(inputs.values()), free_axes)
+    except Exception as error:
+        shapes = ", ".join(f"{key} {list(tensor.shape)}" for key, tensor in inputs.items())
+        raise PolicyError(
+            f"{name} does not export on {shapes} ({summary_of(error)}). It must suit this "
+            "model's width, return one tensor, and not branch on the values in a tensor."
+        ) from error
+    if any(isinstance(dims(traced.inputs[0])[axis], int) for axis in free_axes[0]):
+        raise PolicyError(f"{name} takes one length only; it must take any that the model does.")
+    piece = cut(traced, dict(zip(traced.inputs, inputs, strict=True)), results(traced.graph))
+    piece.meta["name"] = name
+    return piece
+
+
+@torch.no_grad()
+def _check_rows_stand_alone(program: Program, piece: Piece, hidden: Tensor, mask: Tensor) -> None:
+    """A row must get the same result alone as it does padded and among others."""
+    alone = hidden[:1], mask[:1]
+    if program.signature.padding is not None:
+        length = (hidden.shape[1] + 1) // 2
+        mask = mask.clone()
+        mask[0, length:] = False
+        hidden = scramble(hidden, mask)
+        if _free_axes(dims(piece.stream)):
+            alone = hidden[:1, :length], mask[:1, :length]
+        else:
+            alone = alone[0], mask[:1]
+    expected, found = piece(*alone)[0], piece(hidden, mask)[0]
+    if found.ndim == 0 or len(found) != _ROWS:
+        return  # The verifier has the better message for a wrong shape.
+    found = found[tuple(map(slice, expected.shape))]
+    if not torch.allclose(found, expected, rtol=1e-3, atol=1e-4):
+        raise PolicyError(
+            f"{piece.meta['name']} gives a row different results alone and in a padded batch. "
+            "Treat each row on its own, and pool over real tokens only: forward(hidden, mask) "
+            "gets a mask that is True on them, and depthc.masked_mean uses it."
+        )

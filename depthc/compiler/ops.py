@@ -1,0 +1,168 @@
+"""The ops of the IR. Each `forward` is the op's definition, to which every backend is held."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from depthc.compiler.piece import MASK, Piece
+from depthc.compiler.state import State
+from depthc.runtime.signature import Signature
+
+
+class Embed(nn.Module):
+    """Everything before the first block: makes the stream and the side inputs."""
+
+    def __init__(
+        self, piece: Piece, row_axes: Mapping[str, int | None], signature: Signature
+    ) -> None:
+        super().__init__()
+        self.piece = piece
+        self.row_axes = row_axes
+        self.signature = signature
+
+    def forward(self, inputs: Mapping[str, Tensor]) -> State:
+        hidden, *sides = self.piece(*(inputs[spec.name] for spec in self.signature.inputs))
+        padding = self.signature.padding
+        if padding is None:
+            mask = hidden.new_ones(hidden.shape[:2], dtype=torch.bool)
+        else:
+            mask = inputs[padding.input] != padding.value
+        rows = torch.arange(len(hidden), device=hidden.device)
+        named = dict(zip(self.row_axes, sides, strict=True)) | {MASK: mask}
+        return State(hidden, rows, len(rows), named, {**self.row_axes, MASK: 0})
+
+
+class Op(nn.Module):
+    """A step that takes a State and gives one."""
+
+    @property
+    def blocks(self) -> list[int]:
+        """The blocks that the op may run, by their index in the original model."""
+        return []
+
+
+class Block(Op):
+    """One block of the model, for every running row."""
+
+    def __init__(self, index: int, piece: Piece, position: int | None = None) -> None:
+        super().__init__()
+        self.index = index
+        self.piece = piece
+        self.position = position  # When set, the only position of the result that is meaningful.
+
+    @property
+    def blocks(self) -> list[int]:
+        return [self.index]
+
+    def forward(self, state: State) -> State:
+        if len(state.rows) == 0:
+            return state
+        return replace(state, hidden=state.call(self.piece)[0])
+
+
+class Control(Op):
+    """An op whose gate decides per row, and which adds one count per row to the route."""
+
+    def __init__(self, gate: Piece) -> None:
+        super().__init__()
+        self.gate = gate
+
+    def forward(self, state: State) -> State:
+        if len(state.rows) == 0:
+            return state.record(state.rows)
+        return self.decide(state)
+
+    def decide(self, state: State) -> State:
+        raise NotImplementedError
+
+
+class SpanControl(Control):
+    """A control op that runs a span of blocks some number of times."""
+
+    def __init__(self, span: Sequence[Block], gate: Piece) -> None:
+        super().__init__(gate)
+        self.span = nn.Sequential(*span)
+
+    @property
+    def body(self) -> list[Block]:
+        return list(self.span)  # type: ignore[arg-type]
+
+    @property
+    def blocks(self) -> list[int]:
+        return [block.index for block in self.body]
+
+
+class Skip(SpanControl):
+    """The span runs for the rows that the gate scores above zero."""
+
+    def decide(self, state: State) -> State:
+        runs = state.call(self.gate)[0] > 0
+        return state.on_rows(runs, self.span).record(runs)
+
+
+class Loop(SpanControl):
+    """The span runs, and again while the gate scores a row above zero, `cap` times at most."""
+
+    def __init__(self, span: Sequence[Block], gate: Piece, cap: int) -> None:
+        super().__init__(span, gate)
+        self.cap = cap
+
+    def decide(self, state: State) -> State:
+        turns = torch.zeros_like(state.rows)
+        going = torch.ones_like(turns, dtype=torch.bool)
+        for _ in range(self.cap):
+            state, turns = state.on_rows(going, self.span), turns + going
+            going = going.index_put((going,), state.keep(going).call(self.gate)[0] > 0)
+            if not going.any():
+                break
+        return state.record(turns)
+
+
+class Route(SpanControl):
+    """The gate scores running the span 0, 1, 2, ... times, and each row takes its best."""
+
+    def decide(self, state: State) -> State:
+        turns = state.call(self.gate)[0].argmax(-1)
+        for turn in range(int(turns.max())):
+            state = state.on_rows(turns > turn, self.span)
+        return state.record(turns)
+
+
+class Exit(Control):
+    """A head answers, and the rows whose answer the gate scores above `threshold` leave."""
+
+    def __init__(self, head: Piece, gate: Piece, threshold: float) -> None:
+        super().__init__(gate)
+        self.head = head
+        self.threshold = threshold
+
+    def decide(self, state: State) -> State:
+        answers = state.call(self.head)
+        leaves = self.gate(*answers)[0] > self.threshold
+        return state.answer(answers).record(leaves).keep(~leaves)
+
+
+class Watch(Op):
+    """Shows what a head would answer here. One run of a watched program prices every threshold."""
+
+    def __init__(self, head: Piece) -> None:
+        super().__init__()
+        self.head = head
+
+    def forward(self, state: State) -> State:
+        return replace(state, watched=(*state.watched, *state.call(self.head)))
+
+
+class Head(Op):
+    """Everything after the last block: answers for the rows that are still running."""
+
+    def __init__(self, piece: Piece) -> None:
+        super().__init__()
+        self.piece = piece
+
+    def forward(self, state: State) -> State:
+        return state.answer(state.call(self.piece)) if len(state.rows) else state

@@ -1,0 +1,54 @@
+"""A Program as text: one line an op, and one line for a run of plain blocks."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from depthc.compiler import ops
+from depthc.compiler.piece import Piece
+from depthc.spans import format_blocks
+
+
+def format_program(embed: ops.Embed, body: Sequence[ops.Op]) -> str:
+    inputs = ", ".join(spec.name for spec in embed.signature.inputs)
+    outputs = ", ".join(embed.signature.outputs)
+    lines = ["embed", *_lines(body), "head"]
+    return "\n  ".join([f"program({inputs}) -> {outputs}", *lines])
+
+
+def describe(op: ops.Op) -> str:
+    match op:
+        case ops.Block():
+            return _blocks([op])
+        case ops.Skip():
+            return f"skip {_blocks(op.body)} unless {_name(op.gate)} > 0"
+        case ops.Loop():
+            return f"loop {_blocks(op.body)} while {_name(op.gate)} > 0, at most {op.cap} turns"
+        case ops.Route():
+            return f"route {_blocks(op.body)} for argmax {_name(op.gate)} turns"
+        case ops.Exit():
+            return f"exit with {_name(op.head)} if {_name(op.gate)} > {op.threshold:.3g}"
+        case ops.Watch():
+            return f"watch {_name(op.head)}"
+    return type(op).__name__
+
+
+def _lines(body: Sequence[ops.Op]) -> Iterator[str]:
+    for plain, run in itertools.groupby(body, lambda op: isinstance(op, ops.Block)):
+        if plain:
+            yield _blocks([op for op in run if isinstance(op, ops.Block)])
+        else:
+            yield from map(describe, run)
+
+
+def _blocks(blocks: Sequence[ops.Block]) -> str:
+    noun = "block" if len(blocks) == 1 else "blocks"
+    text = f"{noun} {format_blocks([block.index for block in blocks])}"
+    if blocks and blocks[-1].position is not None:
+        text += f" (ending on position {blocks[-1].position} only)"
+    return text
+
+
+def _name(piece: Piece) -> str:
+    return piece.meta.get("name", "piece")

@@ -1,0 +1,59 @@
+"""The block-level IR."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, fx
+
+from depthc.compiler.ops import Embed, Head, Op
+from depthc.compiler.printer import format_program
+from depthc.runtime.signature import Signature
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The stack that a Program was captured from."""
+
+    stack: str
+    block_count: int
+    example: Mapping[str, Tensor]  # A padded batch that the model takes, for checks.
+
+
+class Program(fx.GraphModule):
+    """A straight line of ops: the embedding, the body, the head.
+
+    Calling it interprets it: `program(inputs)` gives the final State. It is differentiable, and
+    never changed: a pass makes a new Program that shares the old one's ops and weights.
+    """
+
+    def __init__(self, origin: Origin, embed: Embed, body: Sequence[Op], head: Head) -> None:
+        graph = fx.Graph()
+        state = graph.call_module("embed", (graph.placeholder("inputs"),))
+        names: dict[Op, str] = {head: "head"}
+        for op in [*body, head]:
+            name = names.setdefault(op, f"{type(op).__name__.lower()}_{len(names)}")
+            state = graph.call_module(name, (state,))
+        graph.output(state)
+        super().__init__({"embed": embed} | {name: op for op, name in names.items()}, graph)
+        self.origin = origin
+
+    embed: Embed
+    head: Head
+
+    @property
+    def signature(self) -> Signature:
+        return self.embed.signature
+
+    @property
+    def body(self) -> list[Op]:
+        """The ops between the embedding and the head, in order."""
+        calls = [node for node in self.graph.nodes if node.op == "call_module"]
+        return [getattr(self, node.target) for node in calls[1:-1]]
+
+    def with_body(self, body: Sequence[Op]) -> Program:
+        return Program(self.origin, self.embed, body, self.head)
+
+    def __str__(self) -> str:
+        return format_program(self.embed, self.body)

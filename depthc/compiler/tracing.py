@@ -1,0 +1,132 @@
+"""torch.export, reduced to what we need: a clean functional graph, its weights and its limits."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx, nn
+from torch.export import Dim, ExportedProgram
+
+from depthc.compiler.graphs import (
+    arguments,
+    aten,
+    dims,
+    is_tensor,
+    op_name,
+    placeholders,
+    value,
+)
+
+_COPIES = {"alias", "clone", "contiguous", "detach", "lift_fresh_copy"}
+_IDLE_AT_EQUAL_SHAPE = {"expand", "reshape", "slice", "to", "_to_copy", "type_as"}
+
+
+@dataclass(frozen=True)
+class Trace:
+    graph: fx.Graph
+    inputs: list[fx.Node]
+    weights: dict[str, torch.Tensor]  # by the target of the get_attr node that reads each
+    ranges: Mapping[Any, Any]  # the sizes that each symbol may take
+
+
+def trace(
+    module: nn.Module, inputs: Sequence[torch.Tensor], free_axes: Sequence[Sequence[int]]
+) -> Trace:
+    """Export a module. The batch must vary; `free_axes` vary where the module lets them."""
+    shapes = tuple({0: Dim.DYNAMIC} | dict.fromkeys(axes, Dim.AUTO) for axes in free_axes)
+    with evaluating(module), torch.no_grad(), quiet():
+        exported = torch.export.export(module, tuple(inputs), dynamic_shapes=(shapes,))
+        if any(map(_has_effects, exported.graph.nodes)):
+            # This takes as long as the export, so only graphs that need it pay.
+            exported = exported.run_decompositions({})
+    exported.graph.owning_module = None  # From here on the graph stands alone.
+    weights = _unlift_weights(exported)
+    _simplify(exported.graph)
+    return Trace(exported.graph, placeholders(exported.graph), weights, exported.range_constraints)
+
+
+@contextlib.contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Eval mode for a while, without nn.Transformer's fused path, which ONNX cannot express."""
+    modes = {part: part.training for part in module.modules()}
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    module.eval()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+        for part, training in modes.items():
+            part.training = training
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Hold back what torch's exporters print: on failure that includes the whole graph."""
+    disabled = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(disabled)
+
+
+def _has_effects(node: fx.Node) -> bool:
+    """In-place ops and grad-mode regions, which would not survive the graph being cut up."""
+    if isinstance(node.target, torch._ops.OpOverload):
+        return bool(node.target._schema.is_mutable)
+    return isinstance(node.target, torch._ops.HigherOrderOperator)
+
+
+def _unlift_weights(exported: ExportedProgram) -> dict[str, torch.Tensor]:
+    """Turn weight placeholders into get_attr nodes.
+
+    The weights share the module's memory but are new objects, so moving them to a device leaves
+    the module alone.
+    """
+    stored: dict[str, Any] = {**exported.state_dict, **exported.constants}
+    own: dict[tuple[Any, ...], torch.Tensor] = {}
+    weights = {}
+    specs = exported.graph_signature.input_specs
+    for node, spec in zip(placeholders(exported.graph), specs, strict=True):
+        if spec.target is not None:
+            tensor = stored[spec.target]
+            memory = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+            copy = nn.Parameter(tensor.detach(), requires_grad=tensor.requires_grad)
+            weights[node.name] = own.setdefault(memory, copy)
+            with exported.graph.inserting_after(node):
+                read = exported.graph.create_node("get_attr", node.name)
+            node.replace_all_uses_with(read, propagate_meta=True)
+            exported.graph.erase_node(node)
+    return weights
+
+
+def _simplify(graph: fx.Graph) -> None:
+    for node in list(graph.nodes):
+        if op_name(node) in ("view", "_unsafe_view") and node.target != aten.view.dtype:
+            node.target = aten.reshape.default  # A view may fail once `contiguous` is gone.
+        if op_name(node).startswith(("_assert", "sym_constrain")):
+            graph.erase_node(node)
+        elif _is_identity(node):
+            node.replace_all_uses_with(node.args[0])
+    for node in reversed(graph.nodes):
+        if node.op in ("call_function", "get_attr") and not node.users:
+            graph.erase_node(node)
+
+
+def _is_identity(node: fx.Node) -> bool:
+    name = op_name(node)
+    if name == "dropout":
+        return not arguments(node)["train"]
+    if name in _IDLE_AT_EQUAL_SHAPE and is_tensor(node):
+        source = node.all_input_nodes[0]
+        return dims(source) == dims(node) and value(source).dtype == value(node).dtype
+    return name in _COPIES

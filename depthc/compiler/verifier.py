@@ -1,0 +1,101 @@
+"""The rules of the IR. The verifier allows what is listed here and nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torch import fx
+
+from depthc.compiler import ops
+from depthc.compiler.graphs import dims, results
+from depthc.compiler.piece import HIDDEN, MASK, Piece
+from depthc.compiler.printer import describe
+from depthc.compiler.program import Program
+from depthc.errors import ProgramError
+
+MAX_TURNS = 64
+
+_BODY_OPS = (ops.Block, ops.Skip, ops.Loop, ops.Route, ops.Exit, ops.Watch)
+
+
+def verify(program: Program) -> Program:
+    """Raise a ProgramError that names the first op to break a rule."""
+    body = program.body
+    for place, op in enumerate(body):
+        for problem in _problems(program, op, body[:place], body[place + 1 :]):
+            raise ProgramError(f"`{describe(op)}`: {problem}.")
+    return program
+
+
+def _problems(
+    program: Program, op: ops.Op, before: list[ops.Op], after: list[ops.Op]
+) -> Iterator[str]:
+    if type(op) not in _BODY_OPS:
+        yield "this op may not stand between the embedding and the head"
+    yield from _unknown_inputs(program, op)
+    yield from _misplaced_narrow_blocks(op, after)
+    if isinstance(op, ops.SpanControl):
+        yield from _span_problems(op)
+    if isinstance(op, ops.Exit):
+        yield from _exit_problems(program, op)
+    if isinstance(op, ops.Watch) and any(isinstance(other, ops.Exit) for other in before):
+        yield "a watch needs every row, so it may not follow an exit"
+
+
+def _unknown_inputs(program: Program, op: ops.Op) -> Iterator[str]:
+    known = {HIDDEN, MASK, *program.embed.row_axes}
+    exit_gate = op.gate if isinstance(op, ops.Exit) else None
+    for piece in op.modules():
+        if isinstance(piece, Piece) and piece is not exit_gate:
+            for name in sorted(set(piece.input_names) - known):
+                yield f"it reads {name}, which the embedding does not make"
+
+
+def _misplaced_narrow_blocks(op: ops.Op, after: list[ops.Op]) -> Iterator[str]:
+    blocks = op.body if isinstance(op, ops.SpanControl) else [op]
+    runs_last = not after and isinstance(op, ops.Block | ops.Skip)
+    for block in blocks[:-1] if runs_last else blocks:
+        if isinstance(block, ops.Block) and block.position is not None:
+            yield "only the head may read a block that ends on one position"
+
+
+def _span_problems(op: ops.SpanControl) -> Iterator[str]:
+    if not op.body or any(type(block) is not ops.Block for block in op.body):
+        yield "a span holds one or more plain blocks"
+    if isinstance(op, ops.Loop) and not 1 <= op.cap <= MAX_TURNS:
+        yield f"the cap must be from 1 to {MAX_TURNS}"
+    if not isinstance(op, ops.Route):
+        yield from _score_problems(op.gate)
+    elif _shapes(op.gate) not in ([["rows", n]] for n in range(2, MAX_TURNS + 2)):
+        yield (
+            f"the router gives {_shown(op.gate)}; expected [rows, n], with scores for "
+            f"0 to n - 1 turns, and 2 <= n <= {MAX_TURNS + 1}"
+        )
+
+
+def _exit_problems(program: Program, op: ops.Exit) -> Iterator[str]:
+    if _shapes(op.head) != _shapes(program.head.piece):
+        yield f"the head gives {_shown(op.head)}; the model gives {_shown(program.head.piece)}"
+    yield from _score_problems(op.gate)
+
+
+def _score_problems(gate: Piece) -> Iterator[str]:
+    if _shapes(gate) != [["rows"]]:
+        yield f"the gate gives {_shown(gate)}; expected [rows], one score a row"
+
+
+def _shapes(piece: Piece) -> list[list[int | str]]:
+    """The shapes of a piece's results, in terms that compare across pieces."""
+    rows = dims(next(iter(piece.graph.nodes)))[0]
+
+    def shape(node: fx.Node) -> list[int | str]:
+        return [
+            size if isinstance(size, int) else "rows" if size == rows else "tokens"
+            for size in dims(node)
+        ]
+
+    return [shape(node) for node in results(piece.graph)]
+
+
+def _shown(piece: Piece) -> str:
+    return " and ".join(f"[{', '.join(map(str, shape))}]" for shape in _shapes(piece))

@@ -1,0 +1,59 @@
+"""A program's steps and costs as plain data, from which routes become paths and FLOPs."""
+
+from __future__ import annotations
+
+from dataclasses import astuple, dataclass
+from typing import Any, Mapping, Sequence
+
+import numpy as np
+
+_SPAN_CONTROLS = ("skip", "loop", "route")
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The FLOPs of one row, by its real tokens and by the positions it is padded to."""
+
+    fixed: int = 0
+    per_token: int = 0
+    per_position: int = 0
+    per_pair: int = 0
+
+    def __add__(self, other: Cost) -> Cost:
+        return Cost(*(a + b for a, b in zip(astuple(self), astuple(other))))
+
+    def at(self, tokens: Any, positions: Any) -> Any:
+        padded = self.per_position * positions + self.per_pair * positions**2
+        return self.fixed + self.per_token * tokens + padded
+
+
+@dataclass(frozen=True)
+class Step:
+    op: str
+    blocks: list[int]
+    cost: Cost  # Of one turn; for an exit, of its head and gate.
+    gate_cost: Cost  # Of one decision about a span.
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Step:
+        return cls(data["op"], data["blocks"], Cost(**data["cost"]), Cost(**data["gate_cost"]))
+
+
+def follow(
+    plan: Sequence[Step], route: np.ndarray | None, tokens: np.ndarray, positions: Any
+) -> tuple[list[list[int]], list[int]]:
+    """Each row's path and executed FLOPs. `route` has a row's count for each control op."""
+    columns = iter(() if route is None else route.T)
+    running = np.ones(len(tokens), np.int64)
+    flops = np.zeros_like(running)
+    paths: list[list[int]] = [[] for _ in tokens]
+    for step in plan:
+        turns = next(columns) if step.op in _SPAN_CONTROLS else running
+        decisions = turns if step.op == "loop" else running
+        flops += turns * step.cost.at(tokens, positions)
+        flops += decisions * step.gate_cost.at(tokens, positions)
+        for path, count in zip(paths, turns.tolist()):
+            path.extend(step.blocks * count)
+        if step.op == "exit":
+            running = running - next(columns)
+    return paths, flops.tolist()
