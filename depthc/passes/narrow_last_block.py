@@ -1,0 +1,90 @@
+"""When the head reads one position, the last block computes only that one.
+
+Attention still needs every token's keys and values, but the projection and the feed-forward layer
+after it, three quarters of a BERT block, then run on one token.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import fx
+
+from depthc.compiler import ops
+from depthc.compiler.graphs import aten, dims, emit, op_name, results
+from depthc.compiler.piece import HIDDEN, Piece
+from depthc.compiler.program import Program
+from depthc.compiler.tokenwise import holds_tokens, tokenwise_nodes
+
+
+@dataclass(frozen=True)
+class NarrowLastBlock:
+    def __call__(self, program: Program) -> Program:
+        position = _position_read(program.head.piece)
+        if position is None or not program.body:
+            return program
+        *body, last = program.body
+        if isinstance(last, ops.Block):
+            last = _narrow(last, position)
+        elif isinstance(last, ops.Skip):
+            last = ops.Skip([*last.body[:-1], _narrow(last.body[-1], position)], last.gate)
+        return program.with_body([*body, last])
+
+
+def _position_read(head: Piece) -> int | None:
+    """The one position of the stream on which the head's result depends, if there is one."""
+    stream = head.stream
+    if stream.target != HIDDEN or len(dims(stream)) != 3:
+        return None
+    tokenwise = tokenwise_nodes(head.graph, dims(stream))
+    reached, positions = {stream}, set()
+    for node in head.graph.nodes:
+        if reached.isdisjoint(node.all_input_nodes) or op_name(node) == "sym_size":
+            continue
+        if node in tokenwise:
+            reached.add(node)
+        elif op_name(node) == "select" and node.args[1] in (1, -2):
+            positions.add(node.args[2])
+        else:
+            return None
+    position = positions.pop() if len(positions) == 1 else None
+    return position if isinstance(position, int) else None
+
+
+def _narrow(block: ops.Block, position: int) -> ops.Block:
+    graph = block.piece.copy_graph()
+    (result,) = results(graph)
+    stream = dims(result)
+    tail = _tokenwise_tail(graph, stream)
+    if result not in tail:
+        return block
+
+    narrowed: dict[fx.Node, fx.Node] = {}
+
+    def one_token(node: fx.Node) -> fx.Node:
+        if node not in narrowed and holds_tokens(node, stream):
+            token = emit(graph, aten.select.int, node, 1, position)
+            narrowed[node] = emit(graph, aten.unsqueeze.default, token, 1)
+        return narrowed.get(node, node)
+
+    with graph.inserting_before(graph.output_node()):
+        for node in sorted(tail):
+            args, kwargs = fx.map_arg((node.args, node.kwargs), one_token)
+            narrowed[node] = emit(graph, node.target, *args, **kwargs)  # type: ignore[arg-type]
+        # Spreading the token over the row keeps the block's shape, so nothing else need change.
+        hidden = next(node for node in graph.nodes if node.target == HIDDEN)
+        length = emit(graph, aten.sym_size.int, hidden, 1)
+        spread = emit(graph, aten.expand.default, narrowed[result], [-1, length, -1])
+    graph.output_node().args = ((spread,),)
+    graph.eliminate_dead_code()
+    return ops.Block(block.index, Piece(block.piece, graph), position)
+
+
+def _tokenwise_tail(graph: fx.Graph, stream: tuple[object, ...]) -> set[fx.Node]:
+    """The tokenwise nodes that reach the result through tokenwise nodes alone."""
+    tokenwise = tokenwise_nodes(graph, stream)
+    tail = {graph.output_node()}
+    for node in reversed(graph.nodes):
+        if node in tokenwise and tail.issuperset(node.users):
+            tail.add(node)
+    return tail - {graph.output_node()}

@@ -1,0 +1,1 @@
+"""Policies are data: which blocks run, behind which gates, with which weights."""

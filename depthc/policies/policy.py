@@ -1,0 +1,65 @@
+"""A policy: a set of rules, and the model that they were made for."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from depthc.errors import PolicyError
+from depthc.policies.file import read_policy, write_policy
+from depthc.policies.rules import Chain, Rule
+
+
+class Policy:
+    """At most one Chain (by default, every block once), and gated rules placed on that chain."""
+
+    def __init__(self, *rules: Rule, fingerprint: str | None = None) -> None:
+        for rule in rules:
+            if not isinstance(rule, Rule):
+                raise PolicyError(
+                    f"Found {type(rule).__name__} where a policy was expected: a Chain, Skip, "
+                    "Loop, Route or Exit, a Policy of those, or a Budget."
+                )
+        if sum(isinstance(rule, Chain) for rule in rules) > 1:
+            raise PolicyError("A policy takes one Chain; join them into one.")
+        self.rules = list(rules)
+        self.fingerprint = fingerprint  # Of the model's weights. None suits any model.
+
+    def __repr__(self) -> str:
+        return f"Policy({', '.join(map(repr, self.rules))})"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file."""
+        write_policy(Path(path), self.rules, self.fingerprint)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], modules: Sequence[nn.Module] = ()) -> Policy:
+        """Read a policy file, or an artifact's policy. No code is run from it.
+
+        `modules` holds one instance for each module of the user's own that the policy has, in
+        the order of its rules. Copies of them receive the stored weights.
+        """
+        rules, fingerprint = read_policy(Path(path), modules)
+        return cls(*rules, fingerprint=fingerprint)
+
+    @classmethod
+    def of(cls, given: Any) -> Policy:
+        """The policy meant by a rule, a list of rules or blocks, a chain's text or a file."""
+        if isinstance(given, Policy):
+            return given
+        if given is None:
+            return cls()
+        if isinstance(given, os.PathLike) or (isinstance(given, str) and _is_path(given)):
+            return cls.load(given)
+        if isinstance(given, list | tuple) and any(isinstance(item, Rule) for item in given):
+            return cls(*given)
+        return cls(Chain(given) if isinstance(given, str | list | tuple | range) else given)
+
+
+def _is_path(text: str) -> bool:
+    is_chain = set(text) <= set("0123456789-,()xX ")
+    return not is_chain and (os.path.exists(text) or "/" in text or text.endswith(".safetensors"))
