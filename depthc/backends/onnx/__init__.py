@@ -1,0 +1,1 @@
+"""Lowers a Program to one ONNX model for ONNX Runtime."""

@@ -1,0 +1,130 @@
+"""Rewrites a piece's graph to use fused kernels.
+
+This happens before the piece is placed in a branch, where ONNX Runtime's own fusions would lack
+the shapes that they need.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+
+from depthc.backends.onnx import kernels
+from depthc.backends.onnx.quantize import quantized_product
+from depthc.compiler.graphs import arguments, aten, constant_nodes, dims, op_name
+
+
+def fuse(graph: fx.Graph, *, int8: bool) -> None:
+    constants = constant_nodes(graph)
+    for node in list(graph.nodes):
+        if node not in constants and op_name(node) in _FUSIONS:
+            with graph.inserting_before(node):
+                _FUSIONS[op_name(node)](graph, node)
+    for node in list(graph.nodes):
+        if int8 and node.meta.get("weight") in constants:
+            with graph.inserting_before(node):
+                _replace(node, quantized_product(graph, node.args[0], node.meta["weight"]))
+    graph.eliminate_dead_code()
+
+
+def _replace(node: fx.Node, replacement: fx.Node) -> None:
+    replacement.meta["val"] = node.meta.get("val")
+    node.replace_all_uses_with(replacement)
+    node.graph.erase_node(node)
+
+
+def _split_linear(graph: fx.Graph, node: fx.Node) -> None:
+    """The weight is stored transposed, and the bias is left for the next kernel to absorb."""
+    given = arguments(node)
+    if len(dims(given["weight"])) != 2:
+        return
+    transposed = graph.call_function(aten.t.default, (given["weight"],))
+    result = graph.call_function(aten.matmul.default, (given["input"], transposed))
+    result.meta["weight"] = given["weight"]
+    if given["bias"] is not None:
+        result = graph.call_function(aten.add.Tensor, (result, given["bias"]))
+        result.meta["adds_bias"] = True
+    _replace(node, result)
+
+
+def _is_private_bias(node: Any) -> bool:
+    return isinstance(node, fx.Node) and "adds_bias" in node.meta and len(node.users) == 1
+
+
+def _fuse_gelu(graph: fx.Graph, node: fx.Node) -> None:
+    given = arguments(node)
+    if _is_private_bias(given["self"]):
+        args = (*given["self"].args, given["approximate"])
+        _replace(node, graph.call_function(kernels.bias_gelu, args))
+
+
+def _fuse_norm(graph: fx.Graph, node: fx.Node) -> None:
+    """layer_norm(product + bias + skip), as after each half of a post-norm block."""
+    given = arguments(node)
+    total = given["input"]
+    if total.target != aten.add.Tensor or total.kwargs or len(total.users) > 1:
+        return
+    if given["weight"] is None or len(given["normalized_shape"]) != 1 or len(dims(node)) != 3:
+        return
+    for biased, skip in (total.args, total.args[::-1]):
+        if _is_private_bias(biased) and dims(biased) == dims(skip):
+            product, bias = biased.args
+            args = (product, skip, given["weight"], given["bias"], bias, given["eps"])
+            _replace(node, graph.call_function(kernels.add_norm, args))
+            return
+
+
+def _fuse_attention(graph: fx.Graph, node: fx.Node) -> None:
+    """One kernel, which also takes over splitting and joining the heads where the model does."""
+    given = arguments(node)
+    operands = [given[name] for name in ("query", "key", "value")]
+    if any(len(dims(operand)) != 4 for operand in operands):
+        return
+    attributes: dict[str, Any] = {"is_causal": int(given["is_causal"])}
+    if given["scale"] is not None:
+        attributes["scale"] = given["scale"]
+    unsplit, joined = [_before_split(operand) for operand in operands], _after_join(node)
+    if joined is not None and all(unsplit):
+        attributes |= {"q_num_heads": dims(operands[0])[1], "kv_num_heads": dims(operands[1])[1]}
+        operands, node = unsplit, joined
+    fused = graph.call_function(kernels.attention, (*operands, given["attn_mask"]), attributes)
+    _replace(node, fused)
+
+
+def _swaps_heads_and_tokens(node: fx.Node) -> bool:
+    if op_name(node) == "transpose":
+        return node.args[1:] in ((1, 2), (2, 1), (-3, -2), (-2, -3))
+    return op_name(node) == "permute" and node.args[1] == [0, 2, 1, 3]
+
+
+def _regroups_features(node: fx.Node) -> bool:
+    """A reshape between [rows, tokens, features] and [rows, tokens, heads, size]."""
+    if op_name(node) not in ("reshape", "flatten", "unflatten"):
+        return False
+    before, after = dims(node.all_input_nodes[0]), dims(node)
+    return {len(before), len(after)} == {3, 4} and before[:2] == after[:2]
+
+
+def _before_split(heads: fx.Node) -> fx.Node | None:
+    if _swaps_heads_and_tokens(heads) and _regroups_features(split := heads.all_input_nodes[0]):
+        return split.all_input_nodes[0]
+    return None
+
+
+def _after_join(heads: fx.Node) -> fx.Node | None:
+    for matches in (_swaps_heads_and_tokens, _regroups_features):
+        users = list(heads.users)
+        if len(users) != 1 or not matches(users[0]):
+            return None
+        heads = users[0]
+    return heads
+
+
+_FUSIONS: dict[str, Callable[[fx.Graph, fx.Node], None]] = {
+    "linear": _split_linear,
+    "gelu": _fuse_gelu,
+    "layer_norm": _fuse_norm,
+    "scaled_dot_product_attention": _fuse_attention,
+}

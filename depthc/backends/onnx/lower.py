@@ -1,0 +1,170 @@
+"""Lowers a whole Program: the embedding, then one segment for each exit, then the head.
+
+Segments follow each other, each in an If that asks whether any row is left. Nesting them instead
+would pass protobuf's depth limit at about thirty exits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+from onnx_ir.tensor_adapters import from_torch_dtype
+
+from depthc.backends.onnx.control import Stream, lower_span
+from depthc.backends.onnx.kernels import CONTRIB, IR_VERSION, OPSET
+from depthc.backends.onnx.pieces import PieceLowering
+from depthc.backends.onnx.rows import Batch, Rows, batch_zeros
+from depthc.backends.onnx.scope import Scope
+from depthc.compiler import ops
+from depthc.compiler.graphs import dims, results, value
+from depthc.compiler.piece import MASK
+from depthc.compiler.program import Program
+from depthc.runtime.manifest import MODEL_FILE, WEIGHTS_FILE
+from depthc.runtime.signature import ROUTE_OUTPUT, WATCH_OUTPUT
+
+
+def packs(program: Program) -> bool:
+    """Whether the lowered program leaves padding out of its tokenwise work."""
+    padding = program.signature.padding
+    length_varies = program.signature.length_input is not None
+    return padding is not None and padding.ignored and length_varies
+
+
+def write_model(program: Program, folder: Path, *, int8: bool) -> None:
+    ir.save(lower(program, int8=int8), folder / MODEL_FILE, external_data=WEIGHTS_FILE)
+
+
+def lower(program: Program, *, int8: bool) -> ir.Model:
+    scope = Scope()
+    stream = _embed(program, scope, PieceLowering(packed=packs(program), int8=int8))
+    first, *later = _segments([*program.body, program.head])
+    done = _segment(first, stream, [])
+    for segment in later:
+        done = _guarded_segment(segment, stream, done)
+    _declare_outputs(program, scope, done)
+    scope.graph.opset_imports.update({"": OPSET, CONTRIB: 1})
+    model = ir.Model(scope.graph, ir_version=IR_VERSION, producer_name="depthc")
+    return RemoveUnusedNodesPass()(model).model
+
+
+@dataclass
+class _Progress:
+    """What the segments so far have made."""
+
+    answers: list[ir.Value]
+    route: list[ir.Value] = field(default_factory=list)
+    watched: list[ir.Value] = field(default_factory=list)
+    remaining: list[ir.Value] = field(default_factory=list)  # The stream and ids of rows left.
+
+
+def _embed(program: Program, scope: Scope, pieces: PieceLowering) -> Stream:
+    signature, embed = program.signature, program.embed
+    inputs = {
+        spec.name: ir.val(
+            spec.name,
+            ir.DataType.from_numpy(np.dtype(spec.dtype)),
+            ["batch", *(axis.name or axis.low for axis in spec.axes)],
+        )
+        for spec in signature.inputs
+    }
+    scope.graph.inputs.extend(inputs.values())
+    by_position = dict(zip(embed.piece.input_names, inputs.values(), strict=True))
+    hidden, *sides = pieces.call(scope, embed.piece, by_position.__getitem__, "embed")
+
+    if signature.padding is None:
+        mask = scope.op("Expand", True, scope.op("Shape", hidden, end=2))
+    else:
+        mask = scope.op("Cast", inputs[signature.padding.input], to=ir.DataType.BOOL)
+        mask = scope.op("Not", mask) if signature.padding.value else mask
+    named = dict(zip(embed.row_axes, sides, strict=True))
+    batch = Batch(named | {MASK: mask}, {**embed.row_axes, MASK: 0}, packed=False)
+    if not pieces.packed:
+        return Stream(pieces, scope, Rows(batch, scope), hidden)
+    rows = Rows(batch.with_packing(scope), scope)
+    flat = scope.op("Reshape", hidden, [1, -1, dims(embed.piece.stream)[2]])
+    return Stream(pieces, scope, rows, scope.op("Gather", flat, rows.tokens, axis=1))
+
+
+def _segments(steps: Sequence[ops.Op]) -> Iterator[Sequence[ops.Op]]:
+    start = 0
+    for end, op in enumerate(steps, start=1):
+        if isinstance(op, ops.Exit | ops.Head):
+            yield steps[start:end]
+            start = end
+
+
+def _segment(steps: Sequence[ops.Op], stream: Stream, answers: list[ir.Value]) -> _Progress:
+    scope, rows = stream.scope, stream.rows
+    done = _Progress(answers)
+
+    def answer(new: list[ir.Value]) -> None:
+        old = answers or [None] * len(new)  # type: ignore[list-item]
+        done.answers = [rows.answer(scope, *pair) for pair in zip(old, new, strict=True)]
+
+    for op in steps:
+        match op:
+            case ops.Block():
+                stream = stream.through([op])
+            case ops.SpanControl():
+                stream, turns = lower_span(op, stream)
+                done.route.append(rows.spread(scope, turns))
+            case ops.Watch():
+                done.watched += stream.call(op.head, "watch")
+            case ops.Head():
+                answer(stream.call(op.piece, "head"))
+            case ops.Exit():
+                # Every running row gets this answer. Those that stay have it replaced later.
+                answer(early := stream.call(op.head, "exit"))
+                (score,) = stream.pieces.call(scope, op.gate, lambda _: early[0], "gate")
+                leaves = scope.op("Greater", score, np.float32(op.threshold))
+                done.route.append(
+                    rows.spread(scope, scope.op("Cast", leaves, to=ir.DataType.INT64))
+                )
+                staying = rows.choose(scope, scope.op("Not", leaves))
+                done.remaining = [staying.take(stream.hidden), staying.ids]
+    return done
+
+
+def _guarded_segment(steps: Sequence[ops.Op], start: Stream, before: _Progress) -> _Progress:
+    """A segment after an exit, which runs only if a row is left."""
+    hidden, ids = before.remaining
+    scope, batch = start.scope, start.rows.batch
+    controls = sum(isinstance(op, ops.Control) for op in steps)
+
+    def run(inner: Scope) -> list[ir.Value]:
+        stream = Stream(start.pieces, inner, Rows(batch, inner, ids), hidden)
+        done = _segment(steps, stream, before.answers)
+        return [*done.answers, *done.route, *done.remaining]
+
+    def pass_on(inner: Scope) -> list[ir.Value]:
+        remaining = before.remaining if isinstance(steps[-1], ops.Exit) else []
+        return [*before.answers, *[batch_zeros(batch, inner)] * controls, *remaining]
+
+    any_left = scope.op("Cast", scope.op("Size", ids), to=ir.DataType.BOOL)
+    answer, *rest = scope.if_(any_left, run, pass_on)  # A model with exits has one output.
+    return _Progress([answer], before.route + rest[:controls], before.watched, rest[controls:])
+
+
+def _declare_outputs(program: Program, scope: Scope, done: _Progress) -> None:
+    def declare(name: str, result: ir.Value, dtype: ir.DataType, shape: list[object]) -> None:
+        output = scope.op("Identity", result)
+        output.name, output.type, output.shape = name, ir.TensorType(dtype), ir.Shape(shape)  # type: ignore[arg-type]
+        scope.graph.outputs.append(output)
+
+    head = program.head.piece
+    rows = dims(head.stream)[0]
+    outputs = zip(program.signature.outputs, done.answers, results(head.graph), strict=True)
+    for name, answer, node in outputs:
+        shape = [n if isinstance(n, int) else "batch" if n == rows else None for n in dims(node)]
+        declare(name, answer, from_torch_dtype(value(node).dtype), shape)
+    if done.route:
+        flat = scope.op("Concat", *done.route, axis=0)
+        route = scope.op("Transpose", scope.op("Reshape", flat, [len(done.route), -1]))
+        declare(ROUTE_OUTPUT, route, ir.DataType.INT64, ["batch", len(done.route)])
+    for index, seen in enumerate(done.watched):
+        declare(WATCH_OUTPUT.format(index), seen, ir.DataType.FLOAT, ["batch", None])

@@ -1,0 +1,106 @@
+"""Rewrites a piece so that its tokenwise work never touches padding.
+
+The stream becomes [1, real tokens, features]. Values are spread back to [rows, length, features]
+only for what mixes tokens, such as attention. Two index tensors do the moving:
+
+    tokens [real tokens]    where each real token lies in the flattened padded batch
+    slots [rows, length]    where each position lies in the packed stream; padding points at a
+                            token of its own row, which the model's mask then hides
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.nn import functional
+
+from depthc.backends.onnx.templates import Example
+from depthc.compiler.graphs import aten, dims, is_tensor, op_name, results
+from depthc.compiler.piece import Piece
+from depthc.compiler.tokenwise import holds_tokens, packable_nodes
+
+TOKENS = "tokens"
+SLOTS = "slots"
+
+_EXAMPLE_TOKENS = 5
+
+
+def unpack(packed: Tensor, slots: Tensor) -> Tensor:
+    return functional.embedding(slots, packed.squeeze(0))
+
+
+def pack(padded: Tensor, tokens: Tensor) -> Tensor:
+    return padded.reshape(1, -1, padded.shape[-1]).index_select(1, tokens)
+
+
+def packed_graph(piece: Piece, *, gives_stream: bool) -> fx.Graph:
+    """The piece's graph, taking a packed stream, and giving one if `gives_stream`."""
+    packer = _Packer(piece)
+    for node in piece.graph.nodes:
+        if node.op not in ("placeholder", "output"):
+            packer.add(node)
+    layout = packer.packed if gives_stream else packer.padded
+    packer.graph.output(tuple(map(layout, results(piece.graph))))
+    return packer.graph
+
+
+class _Packer:
+    """Copies a graph, holding each value packed, padded or both, as its readers need."""
+
+    def __init__(self, piece: Piece) -> None:
+        self.graph = fx.Graph()
+        self.stream = dims(piece.stream)
+        self.packable = packable_nodes(piece.graph, piece.stream)
+        inputs = piece.graph.find_nodes(op="placeholder")
+        self._padded = {node: self.graph.node_copy(node) for node in inputs}
+        hidden = self._padded.pop(piece.stream)
+        self._packed = {piece.stream: hidden}
+        self.tokens, self.slots = self.graph.placeholder(TOKENS), self.graph.placeholder(SLOTS)
+
+        rows, length, width = Example.of(piece.stream).shape
+        hidden.meta["example"] = Example((1, _EXAMPLE_TOKENS, width), torch.float32, (1,))
+        self.tokens.meta["example"] = Example((_EXAMPLE_TOKENS,), torch.int64, (0,))
+        self.slots.meta["example"] = Example((rows, length), torch.int64, (0, 1))
+
+    def add(self, node: fx.Node) -> None:
+        source: Any = node.args[0] if node.args else None
+        only_packed = isinstance(source, fx.Node) and source not in self._padded
+        if self._runs_packed(node):
+            self._packed[node] = self.graph.node_copy(node, self._operand)
+        elif only_packed and op_name(node) == "sym_size":
+            self._padded[node] = self._call(node, aten.sym_size.int, self.slots, node.args[1])
+        elif only_packed and op_name(node) == "select" and node.args[1] == 1:
+            slots = self.graph.call_function(aten.select.int, (self.slots, *node.args[1:]))
+            self._padded[node] = self._call(node, unpack, self._packed[source], slots)
+        else:
+            self._padded[node] = self.graph.node_copy(node, self.padded)
+
+    def packed(self, node: fx.Node) -> fx.Node:
+        if node not in self._packed:
+            self._packed[node] = self._call(node, pack, self._padded[node], self.tokens)
+        return self._packed[node]
+
+    def padded(self, node: fx.Node) -> fx.Node:
+        if node not in self._padded:
+            self._padded[node] = self._call(node, unpack, self._packed[node], self.slots)
+        return self._padded[node]
+
+    def _runs_packed(self, node: fx.Node) -> bool:
+        """Products are worth packing for. Cheap work just stays in the layout that it finds."""
+        if node not in self.packable:
+            return False
+        finds_packed = any(source in self._packed for source in node.all_input_nodes)
+        return finds_packed or op_name(node) in ("linear", "matmul")
+
+    def _operand(self, node: fx.Node) -> fx.Node:
+        in_parts = not is_tensor(node) and node in self._packed  # As `chunk` gives.
+        return (
+            self.packed(node) if in_parts or holds_tokens(node, self.stream) else self.padded(node)
+        )
+
+    def _call(self, original: fx.Node, target: Any, *args: Any) -> fx.Node:
+        node = self.graph.call_function(target, args)
+        node.meta["val"] = original.meta["val"]  # Fusion reads shapes as the model had them.
+        return node

@@ -1,0 +1,125 @@
+"""A subset of the batch's rows, as ONNX values: its side inputs and the layout of its stream."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import onnx_ir as ir
+
+from depthc.backends.onnx.pack import SLOTS, TOKENS
+from depthc.backends.onnx.scope import Scope
+from depthc.compiler.piece import MASK
+
+_KEPT = "kept"
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The side inputs of the whole batch, from which every subset takes its own."""
+
+    sides: Mapping[str, ir.Value]
+    row_axes: Mapping[str, int | None]
+    packed: bool
+
+    def with_packing(self, scope: Scope) -> Batch:
+        # Position 0 is kept even as padding: heads read it, and it gives every row a token.
+        length = scope.op("Squeeze", scope.op("Shape", self.sides[MASK], start=1))
+        first = scope.op("Equal", scope.op("Range", 0, length, 1), 0)
+        kept = scope.op("Or", self.sides[MASK], first)
+        return Batch({**self.sides, _KEPT: kept}, {**self.row_axes, _KEPT: 0}, packed=True)
+
+
+class Rows:
+    """Values are made on first use, in the scope in which these rows were chosen."""
+
+    def __init__(self, batch: Batch, scope: Scope, ids: ir.Value | None = None) -> None:
+        self.batch = batch
+        self.scope = scope
+        self._ids = ids  # Places in the batch. None for all of it.
+        self._sides: dict[str, ir.Value] = {}
+
+    def read(self, name: str) -> ir.Value:
+        if name in (TOKENS, SLOTS):
+            return self.tokens if name == TOKENS else self.slots
+        whole, axis = self.batch.sides[name], self.batch.row_axes[name]
+        if self._ids is None or axis is None:
+            return whole
+        if name not in self._sides:
+            self._sides[name] = self.scope.op("Gather", whole, self._ids, axis=axis)
+        return self._sides[name]
+
+    @cached_property
+    def count(self) -> ir.Value:
+        """The number of rows, shaped [1]."""
+        return self.scope.op("Shape", self._ids or self.batch.sides[MASK], end=1)
+
+    @cached_property
+    def tokens(self) -> ir.Value:
+        return places_of(self.scope, self._flat_kept)
+
+    @cached_property
+    def slots(self) -> ir.Value:
+        op = self.scope.op
+        so_far = op("CumSum", op("Cast", self._flat_kept, to=ir.DataType.INT64), 0)
+        return op("Reshape", op("Sub", so_far, 1), op("Shape", self.read(_KEPT)))
+
+    @cached_property
+    def _flat_kept(self) -> ir.Value:
+        return self.scope.op("Reshape", self.read(_KEPT), [-1])
+
+    def choose(self, scope: Scope, chosen: ir.Value) -> Choice:
+        """The rows for which `chosen`, one bool a row, holds."""
+        places = places_of(scope, chosen)
+        ids = places if self._ids is None else scope.op("Gather", self._ids, places)
+        if not self.batch.packed:
+            return Choice(scope, places, ids, places, axis=0)
+        row_of_token = scope.op("Div", self.tokens, scope.op("Shape", self.read(_KEPT), start=1))
+        tokens = places_of(scope, scope.op("Gather", chosen, row_of_token))
+        return Choice(scope, places, ids, tokens, axis=1)
+
+    def spread(self, scope: Scope, counts: ir.Value) -> ir.Value:
+        """One int64 for each of these rows, as one for each row of the batch."""
+        if self._ids is None:
+            return counts
+        return put_rows(scope, batch_zeros(self.batch, scope), self._ids, counts)
+
+    def answer(self, scope: Scope, old: ir.Value | None, new: ir.Value) -> ir.Value:
+        if self._ids is None or old is None:
+            return new
+        return put_rows(scope, old, self._ids, new)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Some of a set of rows, and how to move their part of the stream out and back."""
+
+    scope: Scope
+    places: ir.Value  # Among the rows chosen from.
+    ids: ir.Value  # In the batch.
+    stream_places: ir.Value
+    axis: int
+
+    def take(self, hidden: ir.Value) -> ir.Value:
+        return self.scope.op("Gather", hidden, self.stream_places, axis=self.axis)
+
+    def put(self, hidden: ir.Value, updated: ir.Value) -> ir.Value:
+        if self.axis == 0:
+            return put_rows(self.scope, hidden, self.stream_places, updated)
+        old, new = (self.scope.op("Squeeze", stream, [0]) for stream in (hidden, updated))
+        return self.scope.op("Unsqueeze", put_rows(self.scope, old, self.stream_places, new), [0])
+
+
+def places_of(scope: Scope, flags: ir.Value) -> ir.Value:
+    return scope.op("Squeeze", scope.op("NonZero", flags), [0])
+
+
+def put_rows(scope: Scope, whole: ir.Value, places: ir.Value, part: ir.Value) -> ir.Value:
+    return scope.op("ScatterND", whole, scope.op("Unsqueeze", places, [1]), part)
+
+
+def batch_zeros(batch: Batch, scope: Scope) -> ir.Value:
+    rows = scope.op("Shape", batch.sides[MASK], end=1)
+    return scope.op("ConstantOfShape", rows, value=ir.tensor(np.zeros(1, np.int64)))

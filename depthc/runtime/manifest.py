@@ -1,0 +1,119 @@
+"""The manifest: what an artifact holds, how to call it, and checksums of it all."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from depthc.errors import ArtifactError, summary_of
+from depthc.runtime.classifier import Classifier
+from depthc.runtime.plan import Step
+from depthc.runtime.signature import Signature
+
+FORMAT = 1
+
+MANIFEST_FILE = "manifest.json"
+MODEL_FILE = "model.onnx"
+WEIGHTS_FILE = "model.onnx.data"
+POLICY_FILE = "policy.safetensors"
+TOKENIZER_FILE = "tokenizer.json"
+REPORT_FILE = "report.json"
+
+_FORMAT_KEY = "depthc_format"
+_REMEDY = "Copy or compile the artifact again."
+
+
+@dataclass(frozen=True)
+class Source:
+    """The model that an artifact was compiled from."""
+
+    name: str | None  # A hub name or a folder, where it has one.
+    fingerprint: str
+    stack: str
+    block_count: int
+
+
+@dataclass(frozen=True)
+class TextSettings:
+    max_length: int | None
+    pad_id: int
+    cut_side: str  # The end from which an overlong text is cut: "left" or "right".
+
+
+@dataclass(frozen=True)
+class Manifest:
+    source: Source
+    target: str
+    precision: str
+    signature: Signature
+    plan: list[Step]
+    program: str  # The printed IR.
+    classifier: Classifier | None = None
+    text: TextSettings | None = None
+    files: dict[str, int] = field(default_factory=dict)  # The CRC-32 of every other file.
+
+    def write(self, folder: Path) -> Manifest:
+        """Write the manifest last: it gains a list of the files that are in the folder."""
+        paths = sorted(path for path in folder.iterdir() if path.name != MANIFEST_FILE)
+        complete = replace(self, files={path.name: _checksum(path) for path in paths})
+        content = asdict(complete)
+        document = {_FORMAT_KEY: FORMAT, **content, "checksum": _content_checksum(content)}
+        (folder / MANIFEST_FILE).write_text(json.dumps(document, indent=1), encoding="utf-8")
+        return complete
+
+    @classmethod
+    def read(cls, folder: Path) -> Manifest:
+        path = folder / MANIFEST_FILE
+        if not path.is_file():
+            problem = f"it has no {MANIFEST_FILE}" if folder.is_dir() else "there is no such folder"
+            raise ArtifactError(f"{folder} is not a depthc artifact: {problem}.")
+        try:
+            content = json.loads(path.read_bytes())
+            version = content.pop(_FORMAT_KEY)
+            if version > FORMAT:
+                raise ArtifactError(
+                    f"{folder} has artifact format {version}; this depthc reads up to {FORMAT}. "
+                    "Upgrade depthc."
+                )
+            if content.pop("checksum") != _content_checksum(content):
+                raise ValueError("its checksum does not match")
+            return cls._from_json(content)
+        except ArtifactError:
+            raise
+        except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            raise ArtifactError(f"{path} is damaged ({summary_of(error)}). {_REMEDY}") from error
+
+    def check_files(self, folder: Path) -> None:
+        for name, checksum in self.files.items():
+            path = folder / name
+            if path.name != name or not path.is_file():
+                raise ArtifactError(f"The artifact {folder} is missing {name}. {_REMEDY}")
+            if _checksum(path) != checksum:
+                raise ArtifactError(f"{path} is damaged: its checksum does not match. {_REMEDY}")
+
+    @classmethod
+    def _from_json(cls, content: dict[str, Any]) -> Manifest:
+        parts = {
+            "source": Source(**content["source"]),
+            "signature": Signature.from_json(content["signature"]),
+            "plan": [Step.from_json(step) for step in content["plan"]],
+            "text": content["text"] and TextSettings(**content["text"]),
+            "classifier": content["classifier"] and Classifier(**content["classifier"]),
+            "files": dict(content["files"]),
+        }
+        return cls(**{**content, **parts})
+
+
+def _content_checksum(content: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum

@@ -1,0 +1,137 @@
+"""The compiled model that users hold, whether just compiled or loaded from an artifact."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Callable, Dict, Mapping, Sequence
+
+import numpy as np
+
+from depthc.errors import InputError
+from depthc.runtime.engine import Engine, OnnxRuntimeEngine
+from depthc.runtime.folders import copy_artifact, replacing
+from depthc.runtime.manifest import MODEL_FILE, REPORT_FILE, TOKENIZER_FILE, Manifest
+from depthc.runtime.plan import follow
+from depthc.runtime.signature import ROUTE_OUTPUT
+from depthc.runtime.text import Text, TextEncoder
+
+
+class Output(Dict[str, Any]):
+    """A model's outputs, by key, by attribute or by position, as transformers gives them."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"No output {name!r}; the model gives {', '.join(self)}.")
+        return self[name]
+
+    def __getitem__(self, key: Any) -> Any:
+        return super().__getitem__(key) if isinstance(key, str) else tuple(self.values())[key]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What one call did."""
+
+    paths: list[list[int]]  # For each row, the blocks that ran, in order.
+    flops: list[int]  # For each row, gates and heads included.
+    outputs: Output
+
+
+class CompiledModel:
+    """Called like the model that it came from: numpy in and out, or torch in and out."""
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        engine: Engine,
+        folder: Path,
+        *,
+        program: object | None = None,
+        write: Callable[[Path], None] | None = None,
+    ) -> None:
+        self.manifest = manifest
+        self.engine = engine
+        self.folder = folder
+        self.program: Any = program or manifest.program  # A loaded model has its text only.
+        self.report = json.loads((folder / REPORT_FILE).read_bytes())
+        self._write = write or functools.partial(copy_artifact, manifest, folder)
+        self._encoder = manifest.text and TextEncoder(
+            (folder / TOKENIZER_FILE).read_text(encoding="utf-8"), manifest.text, manifest.signature
+        )
+
+    def __call__(self, *args: Any, **inputs: Any) -> Any:
+        inputs = self._by_name(args, inputs)
+        outputs = self._like(inputs, self.engine.run(self.manifest.signature.prepare(inputs)))
+        if self.manifest.signature.returns == "mapping":
+            return outputs
+        return outputs[0] if self.manifest.signature.returns == "tensor" else outputs[:]
+
+    def trace(self, *args: Any, **inputs: Any) -> Trace:
+        """Call the model, and tell which blocks ran for each row and what they cost."""
+        inputs = self._by_name(args, inputs)
+        feed = self.manifest.signature.prepare(inputs)
+        results = self.engine.run(feed)
+        tokens, positions = self.manifest.signature.lengths(feed)
+        paths, flops = follow(self.manifest.plan, results.get(ROUTE_OUTPUT), tokens, positions)
+        return Trace(paths, flops, self._like(inputs, results))
+
+    def predict(self, texts: Sequence[Text], batch_size: int = 32) -> list[dict[str, Any]]:
+        """For each text or pair of texts, its "label", "score" and "path"."""
+        rows = self.encoder.encode([texts] if isinstance(texts, str) else texts)
+        answers: dict[int, dict[str, Any]] = {}
+        for batch in self.encoder.batches(rows, batch_size):
+            trace = self.trace(**self.encoder.feed([rows[index] for index in batch]))
+            for place, index in enumerate(batch):
+                answer = self._describe(trace.outputs, place, len(rows[index].ids))
+                cut = {"truncated": True} if rows[index].truncated else {}
+                answers[index] = {**answer, "path": trace.paths[place], **cut}
+        return [answers[index] for index in range(len(rows))]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the artifact, in one step. Only another artifact is ever replaced."""
+        with replacing(Path(path)) as staged:
+            self._write(staged)
+
+    @property
+    def encoder(self) -> TextEncoder:
+        if not self._encoder:
+            raise InputError(
+                "This model was compiled without a tokenizer, so it takes tensors only. To give "
+                "it text, compile a text model with processor=tokenizer."
+            )
+        return self._encoder
+
+    def _by_name(self, args: Sequence[Any], inputs: dict[str, Any]) -> dict[str, Any]:
+        names = self.manifest.signature.positional[: len(args)]
+        if len(names) < len(args) or not inputs.keys().isdisjoint(names):
+            raise InputError(f"By position the model takes {names}; name the other inputs.")
+        return {**dict(zip(names, args)), **inputs}
+
+    def _like(self, inputs: Mapping[str, Any], results: Mapping[str, np.ndarray]) -> Output:
+        # A caller who passes torch tensors has imported torch already.
+        gave_torch = any(hasattr(item, "detach") for item in inputs.values())
+        convert = sys.modules["torch"].from_numpy if gave_torch else np.asarray
+        return Output((name, convert(results[name])) for name in self.manifest.signature.outputs)
+
+    def _describe(self, outputs: Output, place: int, length: int) -> dict[str, Any]:
+        if self.manifest.classifier is not None:
+            return self.manifest.classifier.describe(outputs[0][place])
+        per_token = self.manifest.signature.per_token_outputs
+        return {
+            name: (array[place, :length] if name in per_token else array[place]).tolist()
+            for name, array in outputs.items()
+        }
+
+
+def load(path: str | os.PathLike[str], *, threads: int | None = None) -> CompiledModel:
+    """Open an artifact. This needs no torch, and runs no code from the folder."""
+    folder = Path(path)
+    manifest = Manifest.read(folder)
+    manifest.check_files(folder)
+    engine = OnnxRuntimeEngine(folder / MODEL_FILE, threads)
+    return CompiledModel(manifest, engine, folder.resolve())
