@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from depthc.policies.gates import Margin as Margin
     from depthc.policies.gates import PooledLinear as PooledLinear
     from depthc.policies.gates import masked_mean as masked_mean
+    from depthc.policies.heads import TokenHead as TokenHead
     from depthc.policies.policy import Policy as Policy
     from depthc.policies.rules import Chain as Chain
     from depthc.policies.rules import Exit as Exit
@@ -33,6 +34,7 @@ _NAMES = {
     "errors": ["DepthcError"],
     "fitting.budget": ["Budget"],
     "policies.gates": ["ConstantGate", "LabelMargin", "Margin", "PooledLinear", "masked_mean"],
+    "policies.heads": ["TokenHead"],
     "policies.policy": ["Policy"],
     "policies.rules": ["Chain", "Exit", "Loop", "Route", "Skip"],
     "runtime.model": ["CompiledModel", "load"],

@@ -66,7 +66,7 @@ def _span_problems(op: ops.SpanControl) -> Iterator[str]:
         yield f"the cap must be from 1 to {MAX_TURNS}"
     if not isinstance(op, ops.Route):
         yield from _score_problems(op.gate)
-    elif _shapes(op.gate) not in ([["rows", n]] for n in range(2, MAX_TURNS + 2)):
+    elif _shapes(op.gate) not in [[["rows", n]] for n in range(2, MAX_TURNS + 2)]:
         yield (
             f"the router gives {_shown(op.gate)}; expected [rows, n], with scores for "
             f"0 to n - 1 turns, and 2 <= n <= {MAX_TURNS + 1}"

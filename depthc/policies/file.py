@@ -15,7 +15,8 @@ import torch
 from torch import nn
 
 from depthc.errors import DepthcError, PolicyError, summary_of
-from depthc.policies import gates
+from depthc.policies.gates import ConstantGate, LabelMargin, Margin, PooledLinear
+from depthc.policies.heads import TokenHead
 from depthc.policies.rules import Chain, Exit, Loop, Route, Rule, Skip
 from depthc.runtime.manifest import POLICY_FILE
 
@@ -25,7 +26,7 @@ _KEY = "depthc_policy"
 _RULES = {rule.__name__: rule for rule in (Chain, Skip, Loop, Route, Exit)}
 _BUILT_IN: dict[str, type[nn.Module]] = {
     module.__name__: module
-    for module in (gates.PooledLinear, gates.ConstantGate, gates.Margin, gates.LabelMargin)
+    for module in (PooledLinear, TokenHead, ConstantGate, Margin, LabelMargin)
 }
 
 
@@ -117,7 +118,7 @@ def _rebuild(
 
 
 def _rule(entry: dict[str, Any], modules: list[nn.Module]) -> Rule:
-    fields = {
+    fields: dict[str, Any] = {
         name: modules[item["module"]] if isinstance(item, dict) else item
         for name, item in entry.items()
     }

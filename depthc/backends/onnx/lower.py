@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -43,7 +44,7 @@ def lower(program: Program, *, int8: bool) -> ir.Model:
     scope = Scope()
     stream = _embed(program, scope, PieceLowering(packed=packs(program), int8=int8))
     first, *later = _segments([*program.body, program.head])
-    done = _segment(first, stream, [])
+    done = _segment(first, stream, None)
     for segment in later:
         done = _guarded_segment(segment, stream, done)
     _declare_outputs(program, scope, done)
@@ -56,7 +57,7 @@ def lower(program: Program, *, int8: bool) -> ir.Model:
 class _Progress:
     """What the segments so far have made."""
 
-    answers: list[ir.Value]
+    answers: list[ir.Value] = field(default_factory=list)
     route: list[ir.Value] = field(default_factory=list)
     watched: list[ir.Value] = field(default_factory=list)
     remaining: list[ir.Value] = field(default_factory=list)  # The stream and ids of rows left.
@@ -98,62 +99,62 @@ def _segments(steps: Sequence[ops.Op]) -> Iterator[Sequence[ops.Op]]:
             start = end
 
 
-def _segment(steps: Sequence[ops.Op], stream: Stream, answers: list[ir.Value]) -> _Progress:
+def _segment(steps: Sequence[ops.Op], stream: Stream, earlier: ir.Value | None) -> _Progress:
+    """Ops up to an exit or the head. `earlier` holds the answers of the rows that have left."""
     scope, rows = stream.scope, stream.rows
-    done = _Progress(answers)
-
-    def answer(new: list[ir.Value]) -> None:
-        old = answers or [None] * len(new)  # type: ignore[list-item]
-        done.answers = [rows.answer(scope, *pair) for pair in zip(old, new, strict=True)]
-
+    done = _Progress()
     for op in steps:
         match op:
             case ops.Block():
                 stream = stream.through([op])
             case ops.SpanControl():
                 stream, turns = lower_span(op, stream)
-                done.route.append(rows.spread(scope, turns))
+                done.route.append(rows.spread(turns))
             case ops.Watch():
                 done.watched += stream.call(op.head, "watch")
             case ops.Head():
-                answer(stream.call(op.piece, "head"))
+                done.answers = [rows.answer(earlier, new) for new in stream.call(op.piece, "head")]
             case ops.Exit():
                 # Every running row gets this answer. Those that stay have it replaced later.
-                answer(early := stream.call(op.head, "exit"))
-                (score,) = stream.pieces.call(scope, op.gate, lambda _: early[0], "gate")
-                leaves = scope.op("Greater", score, np.float32(op.threshold))
-                done.route.append(
-                    rows.spread(scope, scope.op("Cast", leaves, to=ir.DataType.INT64))
-                )
+                early, leaves = _exit_decision(op, stream)
+                done.answers = [rows.answer(earlier, early)]
+                done.route.append(rows.spread(scope.op("Cast", leaves, to=ir.DataType.INT64)))
                 staying = rows.choose(scope, scope.op("Not", leaves))
                 done.remaining = [staying.take(stream.hidden), staying.ids]
     return done
 
 
+def _exit_decision(op: ops.Exit, stream: Stream) -> tuple[ir.Value, ir.Value]:
+    (answer,) = stream.call(op.head, "exit")
+    (score,) = stream.pieces.call(stream.scope, op.gate, lambda _: answer, "gate")
+    return answer, stream.scope.op("Greater", score, np.float32(op.threshold))
+
+
 def _guarded_segment(steps: Sequence[ops.Op], start: Stream, before: _Progress) -> _Progress:
     """A segment after an exit, which runs only if a row is left."""
+    (earlier,) = before.answers  # A model with exits has one output.
     hidden, ids = before.remaining
     scope, batch = start.scope, start.rows.batch
     controls = sum(isinstance(op, ops.Control) for op in steps)
 
     def run(inner: Scope) -> list[ir.Value]:
         stream = Stream(start.pieces, inner, Rows(batch, inner, ids), hidden)
-        done = _segment(steps, stream, before.answers)
+        done = _segment(steps, stream, earlier)
         return [*done.answers, *done.route, *done.remaining]
 
     def pass_on(inner: Scope) -> list[ir.Value]:
         remaining = before.remaining if isinstance(steps[-1], ops.Exit) else []
-        return [*before.answers, *[batch_zeros(batch, inner)] * controls, *remaining]
+        return [earlier, *[batch_zeros(batch, inner)] * controls, *remaining]
 
     any_left = scope.op("Cast", scope.op("Size", ids), to=ir.DataType.BOOL)
-    answer, *rest = scope.if_(any_left, run, pass_on)  # A model with exits has one output.
+    answer, *rest = scope.if_(any_left, run, pass_on)
     return _Progress([answer], before.route + rest[:controls], before.watched, rest[controls:])
 
 
 def _declare_outputs(program: Program, scope: Scope, done: _Progress) -> None:
-    def declare(name: str, result: ir.Value, dtype: ir.DataType, shape: list[object]) -> None:
+    def declare(name: str, result: ir.Value, dtype: ir.DataType, shape: list[Any]) -> None:
         output = scope.op("Identity", result)
-        output.name, output.type, output.shape = name, ir.TensorType(dtype), ir.Shape(shape)  # type: ignore[arg-type]
+        output.name, output.type, output.shape = name, ir.TensorType(dtype), ir.Shape(shape)
         scope.graph.outputs.append(output)
 
     head = program.head.piece

@@ -80,16 +80,17 @@ class Rows:
         tokens = places_of(scope, scope.op("Gather", chosen, row_of_token))
         return Choice(scope, places, ids, tokens, axis=1)
 
-    def spread(self, scope: Scope, counts: ir.Value) -> ir.Value:
+    def spread(self, counts: ir.Value) -> ir.Value:
         """One int64 for each of these rows, as one for each row of the batch."""
         if self._ids is None:
             return counts
-        return put_rows(scope, batch_zeros(self.batch, scope), self._ids, counts)
+        return put_rows(self.scope, batch_zeros(self.batch, self.scope), self._ids, counts)
 
-    def answer(self, scope: Scope, old: ir.Value | None, new: ir.Value) -> ir.Value:
+    def answer(self, old: ir.Value | None, new: ir.Value) -> ir.Value:
+        """The whole batch's answers, with these rows' replaced."""
         if self._ids is None or old is None:
             return new
-        return put_rows(scope, old, self._ids, new)
+        return put_rows(self.scope, old, self._ids, new)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,3 @@
+from depthc.cli.main import main
+
+main()

@@ -1,0 +1,88 @@
+"""`compile`, and the dense baseline that a compiled model is measured against."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from depthc.backends.target import Target
+from depthc.errors import ArtifactError, CaptureError, PolicyError
+from depthc.fitting.budget import Budget
+from depthc.fitting.fit import fit
+from depthc.packaging import package
+from depthc.passes.pipeline import apply_policy
+from depthc.policies.policy import Policy
+from depthc.progress import working
+from depthc.runtime.model import CompiledModel
+from depthc.sources import Model, SourceModel
+
+
+def compile(
+    model: Model,
+    policy: Any,
+    *,
+    example_inputs: Mapping[str, Any] | None = None,
+    processor: Any = None,
+    target: str = "onnxruntime",
+    precision: str = "fp32",
+    stack: str | None = None,
+    threads: int | None = None,
+) -> CompiledModel:
+    """Compile a model to spend depth as the policy says. The model is left as it was.
+
+    Args:
+        model: An nn.Module, a hub name or a folder.
+        policy: A Budget, which fits a policy to data. Or a Policy, one of its rules, a list of
+            rules, a chain's text or a policy file. None keeps every block.
+        example_inputs: A dict of tensors, batch first. Made for you for a transformers model.
+        processor: The model's tokenizer. It is stored, so that the artifact takes text.
+        target: "onnxruntime", or "torch" for the interpreter.
+        precision: "fp32", or "int8" on ONNX Runtime.
+        stack: The path of the list of blocks, when the model has several.
+        threads: For ONNX Runtime; by default, one for each core.
+    """
+    wanted = Target(target, precision, threads)
+    budget = policy if isinstance(policy, Budget) else None
+    given = Policy() if budget else Policy.of(policy)
+    source = SourceModel.of(model, processor, needs_text=budget is not None)
+    if given.fingerprint not in (None, source.fingerprint):
+        raise PolicyError(
+            f"The policy was made for another model: it expects weights with the fingerprint "
+            f"{given.fingerprint}, and these have {source.fingerprint}. Fit it again for this "
+            "model, or use Policy(*policy.rules) to apply it regardless."
+        )
+    with working("Capturing the model"):
+        program = source.capture(example_inputs, stack)
+    if budget:
+        fitted = fit(budget, program, source.encoder(program), source.classifier(program), wanted)
+        return package(fitted.build, fitted.policy, source, {"budget": fitted.findings})
+    with working("Compiling"):
+        return package(wanted.build(apply_policy(program, given)), given, source, {})
+
+
+def dense_baselines(
+    fast: CompiledModel, threads: int | None
+) -> tuple[CompiledModel, CompiledModel]:
+    """The source model with every block: in `fast`'s precision, and in fp32."""
+    origin = fast.manifest.source
+    remedy = "Compile the original with every block, and pass that artifact as --baseline."
+    if origin.name is None:
+        raise ArtifactError(f"The artifact came from a model that has no name or folder. {remedy}")
+    try:
+        source = SourceModel.of(origin.name)
+    except CaptureError as error:
+        raise ArtifactError(f"{error} {remedy}") from error
+    if source.fingerprint != origin.fingerprint:
+        raise ArtifactError(
+            f"The weights in {origin.name!r} are not those that were compiled. {remedy}"
+        )
+    example = fast.encoder.feed(fast.encoder.encode(["a short example text"]))
+    with working("Building the dense model"):
+        program = apply_policy(source.capture(example, origin.stack), Policy())
+        dense = {
+            name: package(
+                Target(precision=name, threads=threads).build(program), Policy(), source, {}
+            )
+            for name in {fast.manifest.precision, "fp32"}
+        }
+    return dense[fast.manifest.precision], dense["fp32"]

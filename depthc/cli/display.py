@@ -1,0 +1,102 @@
+"""Results as text for a terminal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from depthc.runtime.plan import Step
+from depthc.runtime.signature import Signature
+from depthc.spans import format_blocks
+
+_MODELS = ("compiled", "dense")
+
+
+def show_plan(
+    stack: str, block_count: int, signature: Signature, plan: Sequence[Step], tokens: int
+) -> None:
+    tokens = min(tokens, signature.max_length or tokens)
+    row = f"one row of {tokens} tokens" if signature.length_input else "one row"
+    print(f"{block_count} blocks in {stack}. Cost of each step for {row}:")
+    table = _table("step", "blocks", "MFLOPs", "gate MFLOPs")
+    for step in plan:
+        work, gate = (cost.at(tokens, tokens) / 1e6 for cost in (step.cost, step.gate_cost))
+        table.add_row(
+            step.op, format_blocks(step.blocks), f"{work:,.3f}", f"{gate:,.3f}" * (gate > 0)
+        )
+    _show(table)
+
+
+def show_report(report: Mapping[str, Any]) -> None:
+    print(report["program"])
+    print(f"{report['precision']} on {report['target']}")
+    for line in report.get("budget", {}).get("summary", ()):
+        print(line)
+
+
+def show_bench(results: Mapping[str, Any]) -> None:
+    table = _table("", *(f"{name} {results['precision'][name]}" for name in _MODELS), "gain")
+
+    def add(
+        name: str, by_model: Mapping[str, Any], show: Callable[[Any], str], gain: str = ""
+    ) -> None:
+        table.add_row(name, *(show(by_model[model]) for model in _MODELS), gain)
+
+    work, quality = results["work"], results["quality"]
+    add("blocks a row", work, lambda w: f"{w['mean_blocks']:.2f}")
+    ideal = f"{results['ideal_speedup']:.2f}x"
+    add("MFLOPs a row", work, lambda w: f"{w['mean_flops'] / 1e6:,.1f}", ideal)
+    add("peak memory, MB", results["peak_memory_bytes"], lambda size: f"{size / 1e6:,.0f}")
+    if quality:
+        add("agreement", quality, lambda q: f"{q['agreement']:.2%}")
+        if "metric" in quality["dense"]:
+            add(quality["dense"]["metric"], quality, lambda q: f"{q['score']:.2%}")
+    for timing in results["latency"]:
+        table.add_section()
+        batch = f"batch {timing['batch_size']}"
+        add(f"{batch} p50, ms", timing, lambda t: _spread(t["p50_ms"]))
+        add(f"{batch} p95, ms", timing, lambda t: _spread(t["p95_ms"]))
+        gain = f"{timing['speedup']['median']:.2f}x"
+        add(f"{batch} rows/s", timing, lambda t: _spread(t["rows_per_second"]), gain)
+    _show(table)
+    _show_bench_notes(results)
+
+
+def _show_bench_notes(results: Mapping[str, Any]) -> None:
+    machine = results["environment"]
+    print(
+        f"{results['rows']:,} rows, {results['truncated']} cut to the model's limit. "
+        f"{machine['cpu']}, {machine['threads'] or machine['cores']} threads. "
+        "Times are the median round's, with the range over rounds.\n"
+        "The dense model has the same fusions and padding removal, so the gain is depth's alone."
+    )
+    if results["quality"]:
+        classes = [c for c in results["quality"]["compiled"]["classes"] if c["rows"]]
+        if worst := min(classes, key=lambda c: c["agreement"], default=None):
+            print(
+                f"Lowest agreement in a class: {worst['agreement']:.1%} of the "
+                f"{worst['rows']} rows of {worst['label']!r}."
+            )
+    if promise := results["promise"]:
+        print(f"Promise ({promise['statement']}) on this data: {promise['verdict']}.")
+
+
+def _spread(figure: Mapping[str, float]) -> str:
+    digits = 0 if figure["median"] >= 100 else 1 if figure["median"] >= 10 else 2
+    median, low, high = (f"{figure[key]:.{digits}f}" for key in ("median", "low", "high"))
+    return f"{median} ({low}-{high})"
+
+
+def _table(first: str, *others: str) -> Table:
+    table = Table(first, box=box.SIMPLE_HEAD)
+    for name in others:
+        table.add_column(name, justify="right")
+    return table
+
+
+def _show(table: Table) -> None:
+    Console(markup=False, highlight=False).print(table)

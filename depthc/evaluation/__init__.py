@@ -1,0 +1,1 @@
+"""Data files, metrics, the statistical test, the benchmark and the report."""

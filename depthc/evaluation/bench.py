@@ -1,0 +1,120 @@
+"""Measures a compiled model beside the dense one: work, time, memory and quality."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from depthc.errors import ArtifactError
+from depthc.evaluation.data import Example
+from depthc.evaluation.labels import has_labels, read_labels
+from depthc.evaluation.memory import peak_memory
+from depthc.evaluation.promise import Promise, Reference
+from depthc.evaluation.report import environment
+from depthc.evaluation.running import mean_blocks, run_rows, sample_rows, time_rows, work_done
+from depthc.runtime.manifest import MODEL_FILE
+from depthc.runtime.model import CompiledModel
+from depthc.runtime.text import Tokens
+from depthc.runtime.timer import latency_summary, speedup
+
+
+@dataclass(frozen=True)
+class Load:
+    """How to time. Quality and FLOPs always use every row."""
+
+    batch_sizes: Sequence[int] = (1, 32)
+    timed_rows: int = 256
+    rounds: int = 3
+    threads: int | None = None
+
+
+class Bench:
+    """Made before the baseline is built, so that bad data is refused at once."""
+
+    def __init__(self, fast: CompiledModel, examples: Sequence[Example], load: Load) -> None:
+        self.fast = fast
+        self.load = load
+        self.rows = fast.encoder.encode([example.text for example in examples])
+        classifier = fast.manifest.classifier
+        labelled = classifier is not None and has_labels(examples)
+        self.truth = read_labels(examples, classifier) if classifier and labelled else None
+
+    def against(self, dense: CompiledModel, original: CompiledModel) -> dict[str, Any]:
+        """`dense` is the model to beat. `original` gives the answers to agree with."""
+        _check_comparable(self.fast, dense)
+        models = {"compiled": self.fast, "dense": dense}
+        outputs = {name: self._run(model, name) for name, model in models.items()}
+        expected = outputs["dense"] if original is dense else self._run(original, "original")
+        work = {name: self._work(model, outputs[name]) for name, model in models.items()}
+        return {
+            "rows": len(self.rows),
+            "truncated": sum(row.truncated for row in self.rows),
+            "precision": {name: model.manifest.precision for name, model in models.items()},
+            "work": work,
+            "ideal_speedup": work["dense"]["mean_flops"] / work["compiled"]["mean_flops"],
+            **self._quality(outputs, expected),
+            "latency": [self._latency(models, size) for size in self.load.batch_sizes],
+            "peak_memory_bytes": {name: self._memory(model) for name, model in models.items()},
+            "environment": environment(self.load.threads),
+        }
+
+    def _run(self, model: CompiledModel, name: str) -> dict[str, np.ndarray]:
+        return run_rows(model.engine, self.fast.encoder, self.rows, f"Running the {name} model")
+
+    def _work(self, model: CompiledModel, outputs: dict[str, np.ndarray]) -> dict[str, float]:
+        paths, flops = work_done(model.manifest.plan, outputs, self.rows)
+        return {"mean_blocks": mean_blocks(paths), "mean_flops": float(flops.mean())}
+
+    def _quality(
+        self, outputs: dict[str, dict[str, np.ndarray]], expected: dict[str, np.ndarray]
+    ) -> dict[str, Any]:
+        classifier = self.fast.manifest.classifier
+        if classifier is None:
+            return {"quality": None, "promise": None}
+        (logits,) = self.fast.manifest.signature.outputs
+        reference = Reference(classifier, classifier.decide(expected[logits]), self.truth)
+        answers = {name: classifier.decide(found[logits]) for name, found in outputs.items()}
+        checked = None
+        if "budget" in self.fast.report:
+            promise = Promise(**self.fast.report["budget"]["promise"])
+            verdict = promise.verdict(reference, answers["compiled"])
+            checked = {"statement": str(promise), "verdict": verdict}
+        quality = {name: reference.measure(found) for name, found in answers.items()}
+        return {"quality": quality, "promise": checked}
+
+    def _latency(self, models: dict[str, CompiledModel], batch_size: int) -> dict[str, Any]:
+        rows = self._timed_rows(batch_size)
+        engines = {name: model.engine for name, model in models.items()}
+        seconds = time_rows(engines, self.fast.encoder, rows, batch_size, self.load.rounds)
+        return {
+            "batch_size": min(batch_size, len(rows)),
+            "rows": len(rows),
+            "rounds": self.load.rounds,
+            **{name: latency_summary(times, len(rows)) for name, times in seconds.items()},
+            "speedup": speedup(seconds["dense"], seconds["compiled"]),
+        }
+
+    def _memory(self, model: CompiledModel) -> int:
+        size = max(self.load.batch_sizes)
+        longest = sorted(self._timed_rows(size), key=lambda row: len(row.ids))[-size:]
+        feed = self.fast.encoder.feed(longest)
+        return peak_memory(model.folder / MODEL_FILE, feed, self.load.threads)
+
+    def _timed_rows(self, batch_size: int) -> list[Tokens]:
+        return sample_rows(self.rows, self.load.timed_rows, batch_size)
+
+
+def _check_comparable(fast: CompiledModel, dense: CompiledModel) -> None:
+    def interface(model: CompiledModel) -> tuple[list[str], list[str], int]:
+        signature, classifier = model.manifest.signature, model.manifest.classifier
+        inputs = sorted(spec.name for spec in signature.inputs)
+        return inputs, signature.outputs, len(classifier.labels) if classifier else 0
+
+    if interface(fast) != interface(dense):
+        raise ArtifactError(
+            f"The baseline's inputs, outputs and class count are {interface(dense)}, and the "
+            f"artifact's are {interface(fast)}. Give a baseline of the same model."
+        )

@@ -1,0 +1,52 @@
+"""report.json and report.html: what was compiled, what was promised, and on what evidence."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import torch
+
+from depthc import __version__
+from depthc.runtime.manifest import REPORT_FILE, Manifest
+
+_LIBRARIES = ("torch", "transformers", "onnxruntime")
+_PAGES = jinja2.Environment(
+    loader=jinja2.PackageLoader(__package__, "."),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+)
+
+
+def environment(threads: int | None) -> dict[str, Any]:
+    return {
+        "cpu": torch.cpu.get_capabilities().get("cpu_name", platform.machine()),
+        "cores": os.cpu_count(),
+        "threads": threads,
+        "python": platform.python_version(),
+        **versions(),
+    }
+
+
+def versions() -> dict[str, str]:
+    return {"depthc": __version__} | {name: metadata.version(name) for name in _LIBRARIES}
+
+
+def write_report(folder: Path, manifest: Manifest, findings: dict[str, Any]) -> None:
+    report = {
+        "model": manifest.source.name,
+        "blocks": manifest.source.block_count,
+        "target": manifest.target,
+        "precision": manifest.precision,
+        "program": manifest.program,
+        "versions": versions(),
+        **findings,
+    }
+    (folder / REPORT_FILE).write_text(json.dumps(report, indent=1), encoding="utf-8")
+    page = _PAGES.get_template("report.html").render(report=report)
+    (folder / "report.html").write_text(page, encoding="utf-8")

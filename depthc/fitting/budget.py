@@ -1,0 +1,75 @@
+"""The user's statement of what quality a faster model must keep."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+from depthc.errors import DataError, PolicyError
+from depthc.evaluation.data import Columns, read_examples
+from depthc.evaluation.labels import has_labels
+from depthc.evaluation.promise import Promise
+
+
+class Budget:
+    """Fit gates on `data`, and take the fastest setting that passes a test on `holdout`.
+
+    Args:
+        data: A file, a DataFrame, or a list of texts, of pairs of texts, or of dicts.
+        holdout: The same; by default, a part of `data`. The promise covers inputs like these.
+        min_agreement: The share of answers that must equal the original's. Needs no labels.
+        max_drop: In its place, the most that the metric may fall: 0.01 is one point. Needs
+            labels on the holdout.
+        confidence: The chance that a promise which passes the test is true is at least this.
+        tune: Must be False: the backbone stays frozen.
+        batch_size: The batch size at which the result must be faster than the dense model.
+        text_columns, label_column: For data whose columns are unclear.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        *,
+        holdout: Any = None,
+        min_agreement: float = 0.98,
+        max_drop: float | None = None,
+        confidence: float = 0.95,
+        tune: bool = False,
+        batch_size: int = 1,
+        text_columns: str | Sequence[str] = (),
+        label_column: str | None = None,
+    ) -> None:
+        if tune:
+            raise PolicyError("tune=True is not supported: Budget keeps the backbone frozen.")
+        if not isinstance(batch_size, int) or batch_size < 1:
+            raise PolicyError(f"batch_size must be 1 or more; found {batch_size!r}.")
+        self.batch_size = batch_size
+        self.promise = _promise(min_agreement, max_drop, confidence)
+        text_columns = [text_columns] if isinstance(text_columns, str) else text_columns
+        columns = Columns(text_columns, label_column)
+        self.data = read_examples(data, columns)
+        self.holdout = None if holdout is None else read_examples(holdout, columns, "holdout")
+        if max_drop is not None and not has_labels(self.holdout or self.data):
+            raise DataError(
+                "max_drop needs labels, and the holdout has none. Add a 'label' column, or use "
+                "min_agreement, which needs no labels."
+            )
+
+
+def _promise(min_agreement: float, max_drop: float | None, confidence: float) -> Promise:
+    confidence = _share("confidence", confidence, 0.95)
+    if confidence < 0.5:
+        raise PolicyError(f"confidence must be at least 0.5; found {confidence}.")
+    if max_drop is None:
+        return Promise(_share("min_agreement", min_agreement, 0.98), None, confidence)
+    return Promise(None, _share("max_drop", max_drop, 0.01), confidence)
+
+
+def _share(name: str, number: Any, usual: float) -> float:
+    if not isinstance(number, numbers.Real) or not 0 < float(number) < 1:
+        raise PolicyError(
+            f"{name} must lie strictly between 0 and 1, as {usual} does; found {number!r}. "
+            "No finite test can prove that nothing ever changes."
+        )
+    return float(number)

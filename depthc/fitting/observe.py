@@ -1,0 +1,78 @@
+"""One pass of the dense model over the fitting rows, keeping what gates and heads learn from."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from depthc.compiler.piece import MASK
+from depthc.compiler.program import Program
+from depthc.progress import track
+from depthc.runtime.text import TextEncoder, Tokens
+
+# Half the memory of fp32, and unlike fp16 it holds the huge activations that some models have.
+STORED_AS = torch.bfloat16
+
+
+@dataclass(frozen=True)
+class Seen:
+    """A batch of rows of similar length."""
+
+    streams: list[Tensor]  # For each block, the stream as it enters.
+    mask: Tensor
+    logits: Tensor  # The original's.
+
+    def entering(self, block: int) -> tuple[Tensor, Tensor]:
+        """The stream and the mask, ready for a head or a gate."""
+        device = fitting_device()
+        return self.streams[block].to(device, torch.float32), self.mask.to(device)
+
+
+@dataclass(frozen=True)
+class Observations:
+    batches: list[Seen]
+    rows: list[Tokens]  # In the order of the batches.
+
+    @property
+    def logits(self) -> Tensor:
+        return torch.cat([batch.logits for batch in self.batches])
+
+    @torch.no_grad()
+    def apply(self, read: Callable[[Tensor, Tensor], Tensor], block: int) -> Tensor:
+        """`read(hidden, mask)` for every row, on the stream that enters a block."""
+        return torch.cat([read(*batch.entering(block)) for batch in self.batches]).cpu()
+
+
+def fitting_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@contextlib.contextmanager
+def on_fitting_device(program: Program) -> Iterator[Program]:
+    """Programs share their pieces, and lowering needs those on the CPU, so move them back."""
+    try:
+        yield program.to(fitting_device())
+    finally:
+        program.to("cpu")
+
+
+@torch.no_grad()
+def observe(
+    dense: Program, encoder: TextEncoder, rows: Sequence[Tokens], description: str
+) -> Observations:
+    batches = [[rows[index] for index in batch] for batch in encoder.batches(rows)]
+    seen, device = [], fitting_device()
+    with on_fitting_device(dense):
+        for batch in track(batches, description):
+            feed = encoder.feed(batch)
+            state = dense.embed({name: torch.tensor(a, device=device) for name, a in feed.items()})
+            streams = []
+            for block in dense.body:
+                streams.append(state.hidden.to("cpu", STORED_AS))
+                state = block(state)
+            seen.append(Seen(streams, state.read(MASK).cpu(), dense.head(state).answers[0].cpu()))
+    return Observations(seen, [row for batch in batches for row in batch])

@@ -1,0 +1,68 @@
+"""Chooses an operating point on the holdout, in a way that keeps the test's guarantee.
+
+The candidates are ordered before the holdout is read, and testing stops at the first failure. A
+point that breaks the promise can then be chosen only if the first such point passes its own test,
+so many candidates cost no more confidence than one (fixed-sequence testing).
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from depthc.evaluation.promise import Promise, Reference
+from depthc.fitting.thresholds import Point
+from depthc.policies.policy import Policy
+from depthc.policies.rules import Exit, Skip
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    """Policies that differ in their exits' thresholds alone."""
+
+    skips: Sequence[Skip]
+    exits: Sequence[Exit]
+
+    def policy(self, thresholds: Iterable[float]) -> Policy:
+        pairs = zip(self.exits, thresholds, strict=True)
+        exits = [Exit(e.after, e.head, t, e.gate) for e, t in pairs if np.isfinite(t)]
+        return Policy(*self.skips, *exits)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    family: Family
+    point: Point
+
+    @property
+    def policy(self) -> Policy:
+        return self.family.policy(self.point.thresholds)
+
+
+def safest_first(candidates: Iterable[Candidate]) -> list[Candidate]:
+    """By expected risk, without those that a safer one beats on work too."""
+    kept: list[Candidate] = []
+    for candidate in sorted(candidates, key=lambda c: (c.point.risk, c.point.work)):
+        if not kept or candidate.point.work < kept[-1].point.work:
+            kept.append(candidate)
+    return kept
+
+
+def passing_prefix(
+    candidates: Iterable[T],
+    answers_of: Callable[[T], np.ndarray],
+    promise: Promise,
+    reference: Reference,
+) -> tuple[list[T], str | None]:
+    """The candidates before the first that fails, and why that one did."""
+    passed: list[T] = []
+    for candidate in candidates:
+        if failure := promise.failure(reference, answers_of(candidate)):
+            return passed, failure
+        passed.append(candidate)
+    return passed, None

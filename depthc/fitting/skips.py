@@ -1,0 +1,124 @@
+"""Skip gates for a frozen model, kept only where they add to what the exits already save.
+
+Each of the least influential blocks is tried in turn. The rows that reach it run without it, and
+a gate learns which of them gain more in work than they lose in changed answers.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+
+from depthc.backends.target import Target
+from depthc.compiler.program import Program
+from depthc.evaluation.running import work_done
+from depthc.fitting.observe import Observations
+from depthc.fitting.probing import interpret
+from depthc.fitting.regression import fit_ridge
+from depthc.fitting.thresholds import GATE_COST_IN_BLOCKS
+from depthc.passes.pipeline import apply_policy
+from depthc.policies.gates import ConstantGate, PooledLinear, pool
+from depthc.policies.policy import Policy
+from depthc.policies.rules import Skip
+from depthc.runtime.classifier import Classifier
+from depthc.runtime.text import TextEncoder
+
+_REFUSALS_TO_STOP = 2
+_LEAST_REACH = 0.25  # A block that fewer rows reach has too little to give.
+_LEAST_ROWS = 50
+
+
+@dataclass(frozen=True)
+class SkipSet:
+    rules: list[Skip]
+    runs: np.ndarray  # [blocks, rows]: whether the block's gate, if it has one, lets the row in.
+    risk: float  # The share of answers that the skips change.
+
+
+@dataclass(frozen=True)
+class _Run:
+    changed: np.ndarray
+    flops: np.ndarray
+    paths: list[list[int]]
+
+
+@dataclass(frozen=True)
+class SkipSearch:
+    captured: Program
+    encoder: TextEncoder
+    classifier: Classifier
+    observed: Observations
+    exits: Policy  # At the thresholds that are expected to be chosen.
+    price: float  # Of a changed answer, in dense runs of an average row.
+
+    def run(self) -> SkipSet:
+        everyone = np.arange(len(self.observed.rows))
+        dense_flops = work_done(Target().plan(self.captured), {}, self.observed.rows)[1].mean()
+        start = current = self._try([], everyone)
+        skips: list[Skip] = []
+        refusals = 0
+        for block in sorted(range(self._block_count - 1), key=self._influence):
+            reaching = np.flatnonzero([block in path for path in current.paths])
+            if len(reaching) < max(_LEAST_REACH * len(everyone), _LEAST_ROWS):
+                continue
+            without = self._try([*skips, Skip(block, ConstantGate(-1))], reaching)
+            saved = (current.flops[reaching] - without.flops) / dense_flops
+            harm = without.changed.astype(float) - current.changed[reaching]
+            if (gate := self._fit_gate(block, reaching, saved - self.price * harm)) is not None:
+                skips.append(Skip(block, gate))
+                current, refusals = self._try(skips, everyone), 0
+            elif (refusals := refusals + 1) == _REFUSALS_TO_STOP:
+                break
+        # Half a row more than was seen, so that skips never count as free of risk.
+        risk = ((current.changed & ~start.changed).sum() + 0.5) / len(everyone)
+        return SkipSet(skips, self._runs(skips), risk)
+
+    @property
+    def _block_count(self) -> int:
+        return self.captured.origin.block_count
+
+    def _influence(self, block: int) -> float:
+        """How far the block turns the tokens, as 1 - cosine."""
+        total = 0.0
+        for batch in self.observed.batches:
+            (before, mask), (after, _) = batch.entering(block), batch.entering(block + 1)
+            total += float((1 - functional.cosine_similarity(before, after, dim=-1))[mask].sum())
+        return total
+
+    def _fit_gate(self, block: int, rows: np.ndarray, benefit: np.ndarray) -> nn.Module | None:
+        """A gate that runs the block where skipping is expected to lose, if that clearly pays."""
+        features = self.observed.apply(pool, block)[rows]
+        ridge = fit_ridge(features, torch.tensor(-benefit, dtype=torch.float32))
+        skipped = ridge.held_out.numpy() <= 0
+        gain = benefit * skipped - (0 if skipped.all() else GATE_COST_IN_BLOCKS / self._block_count)
+        if gain.mean() <= 2 * gain.std() / np.sqrt(len(gain)):
+            return None
+        if skipped.all():
+            return ConstantGate(-1)
+        gate = PooledLinear(features.shape[1] // 2)
+        gate.linear.load_state_dict({"weight": ridge.weight[None], "bias": ridge.bias[None]})
+        return gate
+
+    @torch.no_grad()
+    def _runs(self, skips: list[Skip]) -> np.ndarray:
+        runs = np.ones((self._block_count, len(self.observed.rows)), bool)
+        for skip in skips:
+            (block,) = skip.blocks
+            if isinstance(skip.gate, PooledLinear):
+                runs[block] = skip.gate.linear(self.observed.apply(pool, block))[:, 0] > 0
+            else:
+                runs[block] = False
+        return runs
+
+    def _try(self, skips: list[Skip], chosen: np.ndarray) -> _Run:
+        rows = [self.observed.rows[index] for index in chosen]
+        program = apply_policy(self.captured, Policy(*skips, *self.exits.rules))
+        outputs = interpret(program, self.encoder, rows, "Trying skips")
+        paths, flops = work_done(Target().plan(program), outputs, rows)
+        answers = self.classifier.decide(outputs[program.signature.outputs[0]])
+        original = self.classifier.decide(self.observed.logits[chosen].numpy())
+        return _Run((answers != original).any(axis=1), flops, paths)

@@ -1,0 +1,58 @@
+"""Gathers a build, its policy, the model's files and the report into an artifact."""
+
+from __future__ import annotations
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from depthc.backends.target import Build
+from depthc.evaluation.report import write_report
+from depthc.policies.policy import Policy
+from depthc.runtime.folders import copy_artifact
+from depthc.runtime.manifest import POLICY_FILE, TOKENIZER_FILE, Manifest, Source
+from depthc.runtime.model import CompiledModel
+from depthc.sources import SourceModel
+
+
+def package(
+    build: Build, policy: Policy, source: SourceModel, findings: dict[str, Any]
+) -> CompiledModel:
+    program, folder = build.program, build.scratch.path
+    encoder = source.encoder(program)
+    manifest = Manifest(
+        source=Source(
+            source.name, source.fingerprint, program.origin.stack, program.origin.block_count
+        ),
+        target=build.target.name,
+        precision=build.target.precision,
+        signature=program.signature,
+        plan=build.target.plan(program),
+        program=str(program),
+        classifier=source.classifier(program),
+        text=encoder.settings if encoder else None,
+    )
+    source.save_description(folder)
+    if encoder is not None:
+        (folder / TOKENIZER_FILE).write_text(encoder.tokenizer_json, encoding="utf-8")
+    Policy(*policy.rules, fingerprint=source.fingerprint).save(folder / POLICY_FILE)
+    write_report(folder, manifest, findings)
+    manifest = manifest.write(folder)
+
+    # Holding `build` keeps its temporary folder alive for as long as the model.
+    def write(destination: Path) -> None:
+        copy_artifact(manifest, build.scratch.path, destination)
+        if build.target.name == "torch":
+            _add_onnx_model(build, manifest, destination)
+
+    return CompiledModel(manifest, build.engine, folder, program=program, write=write)
+
+
+def _add_onnx_model(build: Build, manifest: Manifest, folder: Path) -> None:
+    """An artifact opens without torch, so a model compiled for torch is lowered when saved."""
+    lowered = replace(build.target, name="onnxruntime").build(build.program)
+    for file in lowered.scratch.path.iterdir():
+        shutil.copyfile(file, folder / file.name)
+    plan = lowered.target.plan(build.program)
+    replace(manifest, target=lowered.target.name, plan=plan).write(folder)

@@ -1,0 +1,41 @@
+"""The exit head that Budget fits."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from depthc.policies.gates import BuiltIn
+
+_POOLS = 4
+_HIDDEN_AWAY = -1e4
+
+
+class TokenHead(BuiltIn):
+    """Reads every token through a narrow layer, mixes neighbours, then pools in three ways.
+
+    In early blocks the evidence sits in a few tokens and has not reached the first one, so a
+    linear map of pooled features misses it. This costs under 1% of a BERT-base block's FLOPs.
+    """
+
+    def __init__(self, width: int, outputs: int, inner: int = 64) -> None:
+        super().__init__(width=width, outputs=outputs, inner=inner)
+        self.narrow = nn.Linear(width, inner + _POOLS)
+        self.neighbours = nn.Linear(3 * inner, inner)
+        self.mix = nn.Linear(3 * inner, inner)
+        self.answer = nn.Linear(4 * inner, outputs)
+
+    def forward(self, hidden: Tensor, mask: Tensor) -> Tensor:
+        real = mask.unsqueeze(-1).to(hidden.dtype)
+        tokens, attention = self.narrow(hidden).split([self.settings["inner"], _POOLS], dim=-1)
+        tokens = functional.gelu(tokens) * real
+        shifted = functional.pad(tokens, (0, 0, 1, 1))
+        window = torch.cat([shifted[:, :-2], tokens, shifted[:, 2:]], dim=-1)
+        tokens = tokens + functional.gelu(self.neighbours(window))
+
+        padding = (1 - real) * _HIDDEN_AWAY
+        weights = (attention + padding).softmax(dim=1).unsqueeze(-1)
+        attended = (tokens.unflatten(-1, (_POOLS, -1)) * weights).sum(1).flatten(1)
+        pooled = torch.cat([attended, (tokens + padding).amax(1), tokens[:, 0]], dim=-1)
+        return self.answer(torch.cat([pooled, functional.gelu(self.mix(pooled))], dim=-1))

@@ -1,0 +1,184 @@
+"""The model that the user named, with what transformers knows about calling it."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import os
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+from depthc.compiler.capture import Conventions, capture
+from depthc.compiler.graphs import dims, results
+from depthc.compiler.program import Program
+from depthc.errors import CaptureError, summary_of
+from depthc.runtime.classifier import Classifier
+from depthc.runtime.manifest import TextSettings
+from depthc.runtime.text import TEXT_INPUTS, TextEncoder
+
+Model = nn.Module | str | os.PathLike[str]
+
+_EXAMPLE_LENGTH = 8
+_PLAIN_CALL = {"return_dict": True, "output_hidden_states": False, "output_attentions": False}
+
+
+@dataclass
+class SourceModel:
+    module: nn.Module
+    processor: Any = None
+
+    @classmethod
+    def of(cls, model: Model, processor: Any = None, *, needs_text: bool = False) -> SourceModel:
+        """A name brings its own tokenizer. So does a model object, if text must be read."""
+        named = isinstance(model, str | os.PathLike)
+        module = _load_model(str(model)) if named else model
+        if not isinstance(module, nn.Module):
+            raise CaptureError(
+                f"The model is a {type(model).__name__}; expected an nn.Module, a hub name or "
+                "a folder."
+            )
+        source = cls(module, processor)
+        takes_text = getattr(module, "main_input_name", None) == "input_ids"
+        if processor is None and takes_text and source.name and (named or needs_text):
+            source.processor = _load_tokenizer(source.name)
+        return source
+
+    @property
+    def config(self) -> Any:
+        return getattr(self.module, "config", None)
+
+    @property
+    def name(self) -> str | None:
+        name = getattr(self.module, "name_or_path", None) or None
+        return str(Path(name).resolve()) if name and os.path.isdir(name) else name
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Depends on the weights' values alone, because libraries rename them over time."""
+
+        def checksum(weight: Tensor) -> int:
+            return zlib.crc32(weight.detach().to("cpu", torch.float32).contiguous().numpy().data)
+
+        return hashlib.sha256(
+            repr(sorted(map(checksum, self.module.parameters()))).encode()
+        ).hexdigest()[:32]
+
+    def capture(self, example_inputs: Mapping[str, Any] | None, stack: str | None) -> Program:
+        example = self._example() if example_inputs is None else example_inputs
+        return capture(self.module, example, stack=stack, conventions=self._conventions())
+
+    def encoder(self, program: Program) -> TextEncoder | None:
+        """None unless there is a tokenizer, and it makes all of the program's inputs."""
+        tokenizer = getattr(self.processor, "backend_tokenizer", None)
+        signature = program.signature
+        if tokenizer is None or any(spec.name not in TEXT_INPUTS for spec in signature.inputs):
+            return None
+        # A tokenizer with no limit reports a huge one.
+        limits = [signature.max_length, self.processor.model_max_length]
+        limit = min((n for n in limits if n is not None and n < 2**31), default=None)
+        pad_ids = [self.processor.pad_token_id, getattr(self.config, "pad_token_id", None), 0]
+        pad_id = next(n for n in pad_ids if n is not None)
+        settings = TextSettings(limit, pad_id, self.processor.truncation_side)
+        return TextEncoder(tokenizer.to_str(), settings, signature)
+
+    def classifier(self, program: Program) -> Classifier | None:
+        """None unless the model gives one score for each class, and nothing else."""
+        shapes = [dims(node) for node in results(program.head.piece.graph)]
+        problem = getattr(self.config, "problem_type", None)
+        if len(shapes) != 1 or len(shapes[0]) != 2 or problem == "regression":
+            return None
+        classes, multi_label = shapes[0][1], problem == "multi_label_classification"
+        if not isinstance(classes, int) or (classes < 2 and not multi_label):
+            return None
+        names = getattr(self.config, "id2label", None) or {}
+        return Classifier([str(names.get(i, i)) for i in range(classes)], multi_label)
+
+    def save_description(self, folder: Path) -> None:
+        """The config and processor files, for tools that read an artifact as a model folder."""
+        for part in (self.config, self.processor):
+            if hasattr(part, "save_pretrained"):
+                part.save_pretrained(folder)
+
+    @property
+    def _from_transformers(self) -> bool:
+        return hasattr(self.module, "main_input_name") and hasattr(self.config, "model_type")
+
+    def _conventions(self) -> Conventions:
+        if not self._from_transformers:
+            return Conventions()
+        parameters = inspect.signature(self.module.forward).parameters
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+        options = {name: v for name, v in _PLAIN_CALL.items() if takes_any or name in parameters}
+        options |= {"use_cache": False} if "use_cache" in parameters else {}
+        return Conventions(options, {"attention_mask": 1, "token_type_ids": 0}, self._max_length())
+
+    def _max_length(self) -> int | None:
+        positions = getattr(self.config, "max_position_embeddings", None)
+        for name, table in self.module.named_modules():
+            # As in RoBERTa, a position table with a padding entry counts from just after it.
+            is_table = "position" in name and isinstance(table, nn.Embedding)
+            if is_table and table.num_embeddings == positions and table.padding_idx is not None:
+                return table.num_embeddings - table.padding_idx - 1
+        return positions
+
+    def _example(self) -> dict[str, Tensor]:
+        main_input = getattr(self.module, "main_input_name", None)
+        generator = torch.Generator().manual_seed(0)
+        if main_input == "pixel_values" and hasattr(self.config, "image_size"):
+            size = self.config.image_size
+            sides = (size, size) if isinstance(size, int) else size
+            shape = (2, getattr(self.config, "num_channels", 3), *sides)
+            return {"pixel_values": torch.randn(shape, generator=generator)}
+        parameters = inspect.signature(self.module.forward).parameters
+        if "input_ids" not in parameters or not (self._from_transformers or self.processor):
+            raise CaptureError(
+                f"Cannot make inputs for a {type(self.module).__name__}. Pass example_inputs, "
+                "a dict from the names of its arguments to tensors."
+            )
+        if callable(self.processor):
+            made = self.processor(["a short example text"] * 2, return_tensors="pt")
+            return {name: made[name] for name in parameters if name in made}
+        vocabulary = self.config.vocab_size
+        ids = torch.randint(vocabulary // 2, vocabulary, (2, _EXAMPLE_LENGTH), generator=generator)
+        example = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        if getattr(self.config, "type_vocab_size", 0) > 1:
+            example["token_type_ids"] = torch.zeros_like(ids)
+        return example
+
+
+def _load_model(name: str) -> nn.Module:
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        saved_as = getattr(transformers, (config.architectures or ["AutoModel"])[0])
+        model, loading = saved_as.from_pretrained(
+            name, dtype=torch.float32, output_loading_info=True
+        )
+    except Exception as error:
+        raise CaptureError(
+            f"Cannot load the model {name!r} ({summary_of(error)}). Expected a hub name, or a "
+            "folder written by save_pretrained."
+        ) from error
+    if missing := sorted(loading["missing_keys"]):
+        raise CaptureError(
+            f"{name!r} has no weights for {', '.join(missing[:3])}, which would be random. "
+            "Load the model yourself with the class that fits it, and pass the object."
+        )
+    return model
+
+
+def _load_tokenizer(name: str) -> Any:
+    """None where the model was saved without one."""
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError):
+        return None
+    # Without its files, transformers builds a tokenizer that knows only the special tokens.
+    return tokenizer if len(tokenizer) > len(tokenizer.all_special_tokens) else None

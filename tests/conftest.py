@@ -1,0 +1,25 @@
+import pytest
+
+import depthc
+from tests import models, sentiment
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sentiment")
+    sentiment.model().save_pretrained(folder)
+    sentiment.tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def gated():
+    """A tiny BERT that runs block 1 only for rows of more than five tokens."""
+    policy = depthc.Skip(1, models.LongerThan(5))
+    return depthc.compile(models.model("bert"), policy, processor=sentiment.tokenizer())
+
+
+@pytest.fixture
+def any_speed(monkeypatch):
+    """Takes the clock out of Budget's choice: tests must not depend on timing."""
+    monkeypatch.setattr("depthc.fitting.fit.MIN_SPEEDUP", 0)

@@ -1,0 +1,103 @@
+import json
+
+import pytest
+
+from depthc.errors import DataError
+from depthc.evaluation.data import Columns, Example, read_examples
+from depthc.evaluation.labels import read_labels
+from depthc.runtime.classifier import Classifier
+
+ROWS = [("fine, really; it's good", "1"), ('a "dull" café', "0"), ("NA", "1")]
+CSV = 'text,label\n"fine, really; it\'s good",1\n"a ""dull"" café",0\nNA,1\n'
+JSONL = "\n".join(json.dumps({"id": 7, "text": text, "label": label}) for text, label in ROWS)
+
+
+def read(tmp_path, name, content, **columns):
+    path = tmp_path / name
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return [(example.text, example.label) for example in read_examples(path, Columns(**columns))]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", CSV),
+        ("a.CSV", "\ufeff" + CSV.replace("\n", "\r\n")),
+        ("a.csv", CSV.replace("text,label", " Text , LABEL")),
+        ("a.csv", "Reviews for May\n\n" + CSV.replace("NA", "\n,\nNA")),
+        ("a.csv", "Reviews for May,\n" + CSV),
+        ("a.csv", 'text;label\n"fine, really; it\'s good";1\n"a ""dull"" café";0\nNA;1'),
+        ("a.tsv", "text\tlabel\n" + "\n".join(map("\t".join, ROWS))),
+        ("a.jsonl", "\ufeff" + JSONL + "\n\n"),
+        ("a.json", JSONL),
+        ("a.json", "[" + JSONL.replace("\n", ",") + "]"),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, name, content):
+    assert read(tmp_path, name, content) == ROWS
+
+
+def test_one_column_is_not_split_at_spaces_or_semicolons(tmp_path):
+    texts = ["very good", "bad; very bad", "so so"]
+    assert read(tmp_path, "a.csv", "\n".join(["text", *texts])) == [(t, None) for t in texts]
+    assert read(tmp_path, "a.txt", "\n\n".join(texts)) == [(t, None) for t in texts]
+
+
+def test_two_text_columns_are_a_pair_in_the_files_order(tmp_path):
+    assert read(tmp_path, "a.csv", "b,label,a\nfirst one,1,second one") == [
+        (("first one", "second one"), "1")
+    ]
+
+
+def test_unclear_columns_are_settled_by_option(tmp_path):
+    content = "review,sentiment\nvery good,positive\nnot good,negative"
+    with pytest.raises(DataError, match=r"\['review', 'sentiment'\].*--text-column"):
+        read(tmp_path, "a.csv", content)
+    assert read(tmp_path, "a.csv", content, label="Sentiment")[0] == ("very good", "positive")
+    assert read(tmp_path, "a.csv", content, text=["review"])[0] == ("very good", None)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", "\n", "is empty"),
+        ("a.csv", "text,label\n", "is empty"),
+        ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2 is not JSON"),
+        ("a.jsonl", '{"text": "a"}\n\n{"text": null}', "line 3: 'text' is None"),
+        ("a.csv", "text,label\ngood one,1\nbad, really,0\nso so,1", "line 3 has 3 cells"),
+        ("a.csv", "text\ngood, fun\nbad, dull", "line 2 has 2 cells"),
+        ("a.csv", "a fine film,1\na dull film,0", "line 1 looks like data"),
+        ("a.csv", "text,Text\na b,c d", "names a column twice"),
+        ("a.csv", "a,b,c\nx y,x y,x y", "Cannot tell which columns"),
+        ("a.csv", CSV.encode("utf-16"), "not UTF-8"),
+        ("a.doc", "text", "Cannot tell the format"),
+    ],
+)
+def test_a_bad_file_names_the_cause(tmp_path, name, content, message):
+    with pytest.raises(DataError, match=message):
+        read(tmp_path, name, content)
+
+
+def test_data_in_memory():
+    assert read_examples([("a", "b")])[0].text == ("a", "b")
+    assert read_examples({"text": ["a", "b"], "label": [0, 1]})[1] == Example("b", 1, "data[1]")
+    with pytest.raises(DataError, match=r"data\[0\].*To give labels"):
+        read_examples([("a", 1)])
+
+
+def labels_of(labels, multi_label=False):
+    examples = [Example("", label, f"row {index}") for index, label in enumerate(labels)]
+    return read_labels(examples, Classifier(["Red", "Green", "Blue"], multi_label)).tolist()
+
+
+def test_a_label_is_a_name_or_an_index():
+    assert labels_of([1, "1", 1.0, " GREEN", True]) == [[False, True, False]] * 5
+    for bad, message in [(3, "no label '3'"), (None, "has no label"), ([1], "problem_type")]:
+        with pytest.raises(DataError, match=f"row 1.*{message}"):
+            labels_of([0, bad])
+
+
+def test_multi_label_rows_are_lists_or_flags():
+    expected = [[True, False, True], [False, False, False]]
+    for labels in ([[0, 2], []], ["red, blue", ""], [[1, 0, 1], [0, 0, 0]], ["[1,0,1]", "0;0;0"]):
+        assert labels_of(labels, multi_label=True) == expected
