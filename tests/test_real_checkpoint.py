@@ -32,7 +32,9 @@ def test_a_chain_of_every_block_is_the_model(unseen):
     inputs, expected = unseen
     found = depthc.compile(NAME, depthc.Chain("0-5"))(**inputs).logits
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3)
-    assert agreement(depthc.compile(NAME, None, precision="int8")(**inputs).logits, expected) >= 0.98
+    assert (
+        agreement(depthc.compile(NAME, None, precision="int8")(**inputs).logits, expected) >= 0.98
+    )
 
 
 def test_budget_saves_blocks_on_the_bundled_reviews(unseen, any_speed):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +15,12 @@ from depthc.compiler.graphs import Dims, dims, example_shape, results
 from depthc.compiler.padding import scramble
 from depthc.compiler.piece import HIDDEN, MASK, Piece
 from depthc.compiler.program import Program
-from depthc.compiler.tracing import trace
+from depthc.compiler.tracing import Trace, trace
 from depthc.errors import PolicyError, summary_of
 
 _ROWS = 3
+
+_traces: dict[Hashable, Trace] = {}
 
 
 class _Adapter(nn.Module):
@@ -72,7 +75,7 @@ def _free_axes(shape: Dims) -> list[int]:
 def _piece(adapter: _Adapter, inputs: dict[str, Tensor], free_axes: list[list[int]]) -> Piece:
     name = type(adapter.module).__name__
     try:
-        traced = trace(adapter, list(inputs.values()), free_axes)
+        traced = _trace_once(adapter, list(inputs.values()), free_axes)
     except Exception as error:
         shapes = ", ".join(f"{key} {list(tensor.shape)}" for key, tensor in inputs.items())
         raise PolicyError(
@@ -84,6 +87,17 @@ def _piece(adapter: _Adapter, inputs: dict[str, Tensor], free_axes: list[list[in
     piece = cut(traced, dict(zip(traced.inputs, inputs, strict=True)), results(traced.graph))
     piece.meta["name"] = name
     return piece
+
+
+def _trace_once(adapter: _Adapter, inputs: list[Tensor], free_axes: list[list[int]]) -> Trace:
+    """Export takes far longer than the rest of a pass, and a policy has a gate a block."""
+    graph_key = getattr(adapter.module, "graph_key", None)
+    if graph_key is None:
+        return trace(adapter, inputs, free_axes)
+    key = (graph_key, adapter.scores, inputs[0].shape, str(free_axes))
+    if key not in _traces:
+        _traces[key] = trace(adapter, inputs, free_axes)
+    return replace(_traces[key], weights=_traces[key].weights | dict(adapter.named_parameters()))
 
 
 @torch.no_grad()

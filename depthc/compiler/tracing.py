@@ -32,7 +32,7 @@ _IDLE_AT_EQUAL_SHAPE = {"expand", "reshape", "slice", "to", "_to_copy", "type_as
 class Trace:
     graph: fx.Graph
     inputs: list[fx.Node]
-    weights: dict[str, torch.Tensor]  # by the target of the get_attr node that reads each
+    weights: dict[str, torch.Tensor]  # By their paths in the module, as get_attr nodes name them.
     ranges: Mapping[Any, Any]  # the sizes that each symbol may take
 
 
@@ -101,9 +101,9 @@ def _unlift_weights(exported: ExportedProgram) -> dict[str, torch.Tensor]:
             tensor = stored[spec.target]
             memory = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
             copy = nn.Parameter(tensor.detach(), requires_grad=tensor.requires_grad)
-            weights[node.name] = own.setdefault(memory, copy)
+            weights[spec.target] = own.setdefault(memory, copy)
             with exported.graph.inserting_after(node):
-                read = exported.graph.create_node("get_attr", node.name)
+                read = exported.graph.create_node("get_attr", spec.target, name=node.name)
             node.replace_all_uses_with(read, propagate_meta=True)
             exported.graph.erase_node(node)
     return weights

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -25,6 +26,12 @@ class BuiltIn(nn.Module):
     def __init__(self, **settings: Any) -> None:
         super().__init__()
         self.settings = settings
+
+    @property
+    def graph_key(self) -> Hashable:
+        """Modules with equal keys differ in their weights alone, so one trace serves them all."""
+        is_ours = type(self).__module__.startswith(__package__)  # A subclass may hold more state.
+        return (type(self), *self.settings.items(), *self.state_dict()) if is_ours else None
 
 
 class PooledLinear(BuiltIn):

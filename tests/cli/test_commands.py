@@ -29,7 +29,9 @@ def write_rows(path, rows):
 
 def test_the_main_job(depthc, model_folder, tmp_path, any_speed):
     data = write_rows(tmp_path / "data.jsonl", sentiment.rows(800, seed=1))
-    test = write_rows(tmp_path / "test.jsonl", [*sentiment.rows(99, seed=2), {"text": "bad " * 99, "label": 0}])
+    test = write_rows(
+        tmp_path / "test.jsonl", [*sentiment.rows(99, seed=2), {"text": "bad " * 99, "label": 0}]
+    )
     fast = tmp_path / "fast"
     status, out, err = depthc("compile", model_folder, "--data", data, "-o", fast)
     assert status == 0

@@ -50,7 +50,9 @@ def test_without_labels_it_saves_blocks_and_keeps_the_promise(options, tmp_path)
 
 
 def test_with_labels_it_promises_the_metric():
-    budget = Budget(sentiment.texts(400, seed=1), holdout=sentiment.rows(400, seed=2), max_drop=0.02)
+    budget = Budget(
+        sentiment.texts(400, seed=1), holdout=sentiment.rows(400, seed=2), max_drop=0.02
+    )
     findings = compile_budget(budget).report["budget"]
     assert findings["test"] == "approximate paired bootstrap"
     assert findings["holdout"]["metric"] == "accuracy"
@@ -87,7 +89,9 @@ def test_without_a_measured_gain_the_user_gets_the_dense_model_and_the_reason(mo
     monkeypatch.setattr("depthc.fitting.fit.MIN_SPEEDUP", float("inf"))
     fast = compile_budget(Budget(sentiment.texts(400, seed=1)))
     assert mean_depth(on_new_rows(fast)[0]) == sentiment.DEPTH
-    assert fast.report["budget"]["summary"][0].startswith("This is the dense model, because the best")
+    assert fast.report["budget"]["summary"][0].startswith(
+        "This is the dense model, because the best"
+    )
 
 
 def test_if_int8_alone_breaks_the_promise_the_user_gets_fp32(monkeypatch):

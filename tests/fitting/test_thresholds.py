@@ -21,4 +21,6 @@ def test_the_ladder_runs_from_safe_to_bold_and_is_near_the_best_at_each_price():
 
     grid = list(itertools.product(np.linspace(0, 6.1, 30), repeat=2))
     for point in points[::15]:
-        assert point.work + point.price * point.risk <= min(loss(t, point.price) for t in grid) + 5e-3
+        assert (
+            point.work + point.price * point.risk <= min(loss(t, point.price) for t in grid) + 5e-3
+        )

@@ -26,7 +26,7 @@ def fuse(graph: fx.Graph, *, int8: bool) -> None:
         if int8 and node.meta.get("weight") in constants:
             with graph.inserting_before(node):
                 _replace(node, quantized_product(graph, node.args[0], node.meta["weight"]))
-    graph.eliminate_dead_code()
+    graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
 
 
 def _replace(node: fx.Node, replacement: fx.Node) -> None:
@@ -38,19 +38,16 @@ def _replace(node: fx.Node, replacement: fx.Node) -> None:
 def _split_linear(graph: fx.Graph, node: fx.Node) -> None:
     """The weight is stored transposed, and the bias is left for the next kernel to absorb."""
     given = arguments(node)
-    if len(dims(given["weight"])) != 2:
-        return
     transposed = graph.call_function(aten.t.default, (given["weight"],))
-    result = graph.call_function(aten.matmul.default, (given["input"], transposed))
+    result = graph.call_function(kernels.product, (given["input"], transposed))
     result.meta["weight"] = given["weight"]
     if given["bias"] is not None:
-        result = graph.call_function(aten.add.Tensor, (result, given["bias"]))
-        result.meta["adds_bias"] = True
+        result = graph.call_function(kernels.add_bias, (result, given["bias"]))
     _replace(node, result)
 
 
 def _is_private_bias(node: Any) -> bool:
-    return isinstance(node, fx.Node) and "adds_bias" in node.meta and len(node.users) == 1
+    return getattr(node, "target", None) is kernels.add_bias and len(node.users) == 1
 
 
 def _fuse_gelu(graph: fx.Graph, node: fx.Node) -> None:
@@ -71,8 +68,8 @@ def _fuse_norm(graph: fx.Graph, node: fx.Node) -> None:
     for biased, skip in (total.args, total.args[::-1]):
         if _is_private_bias(biased) and dims(biased) == dims(skip):
             product, bias = biased.args
-            args = (product, skip, given["weight"], given["bias"], bias, given["eps"])
-            _replace(node, graph.call_function(kernels.add_norm, args))
+            args = (product, skip, given["weight"], given["bias"], bias)
+            _replace(node, graph.call_function(kernels.add_norm, args, {"epsilon": given["eps"]}))
             return
 
 
@@ -82,15 +79,17 @@ def _fuse_attention(graph: fx.Graph, node: fx.Node) -> None:
     operands = [given[name] for name in ("query", "key", "value")]
     if any(len(dims(operand)) != 4 for operand in operands):
         return
+    mask, pairs = given["attn_mask"], (dims(operands[0])[2], dims(operands[1])[2])
     attributes: dict[str, Any] = {"is_causal": int(given["is_causal"])}
     if given["scale"] is not None:
-        attributes["scale"] = given["scale"]
+        attributes["scale"] = float(given["scale"])
     unsplit, joined = [_before_split(operand) for operand in operands], _after_join(node)
     if joined is not None and all(unsplit):
         attributes |= {"q_num_heads": dims(operands[0])[1], "kv_num_heads": dims(operands[1])[1]}
         operands, node = unsplit, joined
-    fused = graph.call_function(kernels.attention, (*operands, given["attn_mask"]), attributes)
-    _replace(node, fused)
+    if mask is not None and dims(mask)[-2:] != pairs:
+        mask = graph.call_function(kernels.full_mask, (mask, *operands[:2]))
+    _replace(node, graph.call_function(kernels.attention, (*operands, mask), attributes))
 
 
 def _swaps_heads_and_tokens(node: fx.Node) -> bool:

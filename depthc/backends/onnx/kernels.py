@@ -1,51 +1,53 @@
-"""ONNX Runtime's fused kernels, as functions that the ONNX exporter can trace."""
+"""Fused kernels. A rewritten graph calls them like any op; lowering gives them a Scope."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
-import torch
-from torch import Tensor
+import onnx_ir as ir
 
-OPSET = 23  # The first with Attention, which is ONNX Runtime's fastest on a CPU.
-IR_VERSION = 11
-CONTRIB = "com.microsoft"
+from depthc.backends.onnx.scope import CONTRIB, Scope
 
+F = TypeVar("F", bound=Callable[..., Any])
 
-def onnx_op(
-    name: str,
-    inputs: Sequence[Tensor | None],
-    shape: Sequence[Any],
-    dtype: torch.dtype = torch.float32,
-    **attributes: Any,
-) -> Tensor:
-    version = 1 if name.startswith(CONTRIB) else OPSET
-    return torch.onnx.ops.symbolic(
-        name, inputs, attributes, dtype=dtype, shape=tuple(shape), version=version
-    )
+KERNELS: set[Callable[..., Any]] = set()
 
 
-def bias_gelu(x: Tensor, bias: Tensor, approximate: str) -> Tensor:
-    kernel = "FastGelu" if approximate == "tanh" else "BiasGelu"
-    return onnx_op(f"{CONTRIB}::{kernel}", [x, bias], x.shape)
+def kernel(emit: F) -> F:
+    KERNELS.add(emit)
+    return emit
 
 
-def add_norm(
-    x: Tensor, skip: Tensor, weight: Tensor, shift: Tensor | None, bias: Tensor, epsilon: float
-) -> Tensor:
-    inputs = [x, skip, weight, shift, bias]
-    return onnx_op(f"{CONTRIB}::SkipLayerNormalization", inputs, x.shape, epsilon=epsilon)
+@kernel
+def product(scope: Scope, x: ir.Value, weight: Any) -> ir.Value:
+    return scope.op("MatMul", x, weight)
 
 
-def attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **attributes: Any
-) -> Tensor:
+@kernel
+def add_bias(scope: Scope, x: ir.Value, bias: Any) -> ir.Value:
+    return scope.op("Add", x, bias)
+
+
+@kernel
+def bias_gelu(scope: Scope, x: ir.Value, bias: Any, approximate: str) -> ir.Value:
+    return scope.op("FastGelu" if approximate == "tanh" else "BiasGelu", x, bias, domain=CONTRIB)
+
+
+@kernel
+def add_norm(scope: Scope, *inputs: Any, epsilon: float) -> ir.Value:
+    """The inputs are a product, what it is added to, the norm's weight and bias, and its bias."""
+    return scope.op("SkipLayerNormalization", *inputs, epsilon=epsilon, domain=CONTRIB)
+
+
+@kernel
+def attention(scope: Scope, *inputs: Any, **attributes: Any) -> ir.Value:
     """Takes [rows, heads, tokens, size], or [rows, tokens, heads * size] with the head counts."""
-    width = value.shape[-1]
-    if query.ndim == 3:
-        width = width // attributes["kv_num_heads"] * attributes["q_num_heads"]
-    inputs = [query, key, value]
-    if mask is not None:  # The kernel broadcasts a mask over rows and heads only.
-        inputs.append(mask.expand(*mask.shape[:-2], query.shape[-2], key.shape[-2]))
-    return onnx_op("Attention", inputs, [*query.shape[:-1], width], **attributes)
+    return scope.op("Attention", *inputs, **attributes)
+
+
+@kernel
+def full_mask(scope: Scope, mask: ir.Value, query: ir.Value, key: ir.Value) -> ir.Value:
+    """Attention broadcasts a mask over rows and heads, but not over tokens."""
+    lengths = [scope.op("Shape", operand, start=-2, end=-1) for operand in (query, key)]
+    return scope.op("Expand", mask, scope.op("Concat", *lengths, axis=0))

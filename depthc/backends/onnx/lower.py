@@ -17,10 +17,10 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from onnx_ir.tensor_adapters import from_torch_dtype
 
 from depthc.backends.onnx.control import Stream, lower_span
-from depthc.backends.onnx.kernels import CONTRIB, IR_VERSION, OPSET
+from depthc.backends.onnx.pack import pack
 from depthc.backends.onnx.pieces import PieceLowering
 from depthc.backends.onnx.rows import Batch, Rows, batch_zeros
-from depthc.backends.onnx.scope import Scope
+from depthc.backends.onnx.scope import CONTRIB, IR_VERSION, OPSET, Scope
 from depthc.compiler import ops
 from depthc.compiler.graphs import dims, results, value
 from depthc.compiler.piece import MASK
@@ -87,8 +87,7 @@ def _embed(program: Program, scope: Scope, pieces: PieceLowering) -> Stream:
     if not pieces.packed:
         return Stream(pieces, scope, Rows(batch, scope), hidden)
     rows = Rows(batch.with_packing(scope), scope)
-    flat = scope.op("Reshape", hidden, [1, -1, dims(embed.piece.stream)[2]])
-    return Stream(pieces, scope, rows, scope.op("Gather", flat, rows.tokens, axis=1))
+    return Stream(pieces, scope, rows, pack(scope, hidden, rows.tokens))
 
 
 def _segments(steps: Sequence[ops.Op]) -> Iterator[Sequence[ops.Op]]:

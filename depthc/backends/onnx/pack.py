@@ -12,27 +12,38 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-from torch import Tensor, fx
-from torch.nn import functional
+import onnx_ir as ir
+from torch import fx
 
-from depthc.backends.onnx.templates import Example
-from depthc.compiler.graphs import aten, dims, is_tensor, op_name, results
+from depthc.backends.onnx.kernels import kernel
+from depthc.backends.onnx.scope import Scope
+from depthc.compiler.graphs import dims, is_tensor, op_name, results
 from depthc.compiler.piece import Piece
 from depthc.compiler.tokenwise import holds_tokens, packable_nodes
 
 TOKENS = "tokens"
 SLOTS = "slots"
 
-_EXAMPLE_TOKENS = 5
+
+@kernel
+def unpack(scope: Scope, packed: ir.Value, slots: ir.Value) -> ir.Value:
+    return scope.op("Gather", scope.op("Squeeze", packed, [0]), slots)
 
 
-def unpack(packed: Tensor, slots: Tensor) -> Tensor:
-    return functional.embedding(slots, packed.squeeze(0))
+@kernel
+def pack(scope: Scope, padded: ir.Value, tokens: ir.Value) -> ir.Value:
+    flat = scope.op("Unsqueeze", scope.op("Flatten", padded, axis=2), [0])
+    return scope.op("Gather", flat, tokens, axis=1)
 
 
-def pack(padded: Tensor, tokens: Tensor) -> Tensor:
-    return padded.reshape(1, -1, padded.shape[-1]).index_select(1, tokens)
+@kernel
+def unpack_position(scope: Scope, packed: ir.Value, slots: ir.Value, position: int) -> ir.Value:
+    return unpack(scope, packed, scope.op("Gather", slots, position, axis=1))
+
+
+@kernel
+def padded_size(scope: Scope, slots: ir.Value, axis: int) -> ir.Value:
+    return scope.op("Shape", slots, start=axis, end=axis + 1)
 
 
 def packed_graph(piece: Piece, *, gives_stream: bool) -> fx.Graph:
@@ -55,25 +66,19 @@ class _Packer:
         self.packable = packable_nodes(piece.graph, piece.stream)
         inputs = piece.graph.find_nodes(op="placeholder")
         self._padded = {node: self.graph.node_copy(node) for node in inputs}
-        hidden = self._padded.pop(piece.stream)
-        self._packed = {piece.stream: hidden}
+        self._packed = {piece.stream: self._padded.pop(piece.stream)}
         self.tokens, self.slots = self.graph.placeholder(TOKENS), self.graph.placeholder(SLOTS)
-
-        rows, length, width = Example.of(piece.stream).shape
-        hidden.meta["example"] = Example((1, _EXAMPLE_TOKENS, width), torch.float32, (1,))
-        self.tokens.meta["example"] = Example((_EXAMPLE_TOKENS,), torch.int64, (0,))
-        self.slots.meta["example"] = Example((rows, length), torch.int64, (0, 1))
 
     def add(self, node: fx.Node) -> None:
         source: Any = node.args[0] if node.args else None
         only_packed = isinstance(source, fx.Node) and source not in self._padded
         if self._runs_packed(node):
             self._packed[node] = self.graph.node_copy(node, self._operand)
-        elif only_packed and op_name(node) == "sym_size":
-            self._padded[node] = self._call(node, aten.sym_size.int, self.slots, node.args[1])
-        elif only_packed and op_name(node) == "select" and node.args[1] == 1:
-            slots = self.graph.call_function(aten.select.int, (self.slots, *node.args[1:]))
-            self._padded[node] = self._call(node, unpack, self._packed[source], slots)
+        elif only_packed and op_name(node) == "sym_size" and node.args[1] in (0, 1):
+            self._padded[node] = self._call(node, padded_size, self.slots, node.args[1])
+        elif only_packed and op_name(node) == "select" and node.args[1:] in ((1, 0), (1, -1)):
+            args = self._packed[source], self.slots, node.args[2]
+            self._padded[node] = self._call(node, unpack_position, *args)
         else:
             self._padded[node] = self.graph.node_copy(node, self.padded)
 

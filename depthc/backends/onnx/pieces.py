@@ -1,17 +1,27 @@
-"""Takes a piece through packing, fusion and export, and stamps it wherever it is called."""
+"""Takes a piece through packing and fusion, and writes it into a scope wherever it is called."""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
+from typing import Any
 
 import onnx_ir as ir
+from torch import SymInt, fx
 
+from depthc.backends.onnx.aten import TRANSLATIONS
+from depthc.backends.onnx.call import Call
+from depthc.backends.onnx.constants import Constants
+from depthc.backends.onnx.exporter import export_node
 from depthc.backends.onnx.fuse import fuse
+from depthc.backends.onnx.kernels import KERNELS
 from depthc.backends.onnx.pack import packed_graph
 from depthc.backends.onnx.scope import Scope
-from depthc.backends.onnx.templates import Constants, Instance, instantiate
+from depthc.compiler.graphs import constant_nodes, op_name, results, value
 from depthc.compiler.piece import HIDDEN, Piece
 from depthc.errors import BackendError
+
+_SIZE_ARITHMETIC: dict[Any, str] = {operator.add: "Add", operator.sub: "Sub", operator.mul: "Mul"}
 
 
 class PieceLowering:
@@ -19,7 +29,7 @@ class PieceLowering:
         self.packed = packed
         self.int8 = int8
         self._constants = Constants()
-        self._instances: dict[Piece, Instance] = {}
+        self._graphs: dict[Piece, fx.Graph] = {}
 
     def call(
         self,
@@ -30,21 +40,42 @@ class PieceLowering:
         *,
         is_block: bool = False,
     ) -> list[ir.Value]:
-        """Add the piece to the scope. `read` gives each of its inputs by name."""
-        if piece not in self._instances:
-            try:
-                self._instances[piece] = self._lower(piece, is_block)
-            except BackendError as error:
-                raise BackendError(f"Cannot lower {label}: {error}.") from error
-        instance = self._instances[piece]
-        arguments = [read(item) if isinstance(item, str) else item for item in instance.arguments]
-        return scope.stamp(instance.template, arguments, label)
+        """Add the piece's nodes, named after `label`. `read` gives each input by its name."""
+        if piece not in self._graphs:
+            self._graphs[piece] = self._rewrite(piece, is_block)
+        graph = self._graphs[piece]
+        constants = constant_nodes(graph)
+        values: dict[fx.Node, Any] = {}
+        for node in graph.nodes:
+            if node.op == "placeholder" and node.users:
+                values[node] = read(node.target)
+            elif node in constants:
+                values[node] = self._constants.evaluate(node, piece)
+            elif node.op == "call_function":
+                try:
+                    values[node] = _translate(scope.labelled(label), node, values)
+                except BackendError as error:
+                    raise BackendError(f"In {label}: {error}") from error
+        return [scope.value(values[node]) for node in results(graph)]
 
-    def _lower(self, piece: Piece, is_block: bool) -> Instance:
+    def _rewrite(self, piece: Piece, is_block: bool) -> fx.Graph:
         if self.packed and HIDDEN in piece.input_names:
             graph = packed_graph(piece, gives_stream=is_block)
         else:
             graph = piece.copy_graph()
         # Gates and heads stay in float: they cost little, and their errors change answers.
         fuse(graph, int8=self.int8 and is_block)
-        return instantiate(graph, piece, self._constants)
+        return graph
+
+
+def _translate(scope: Scope, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+    args: Any = fx.map_arg(node.args, values.__getitem__)
+    if callable(node.target) and node.target in KERNELS:
+        return node.target(scope, *args, **node.kwargs)
+    if node.target is operator.getitem:
+        return args[0][args[1]]
+    if node.target in _SIZE_ARITHMETIC and isinstance(value(node), SymInt):
+        return scope.op(_SIZE_ARITHMETIC[node.target], *args)
+    translation = TRANSLATIONS.get(op_name(node))
+    result = translation(Call(scope, node, values)) if translation else None
+    return export_node(scope, node, values) if result is None else result

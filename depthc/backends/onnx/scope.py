@@ -1,7 +1,8 @@
-"""Builds an ONNX graph: single ops, stamped templates, If and Loop."""
+"""Builds an ONNX graph: single ops, copies of other graphs, If and Loop."""
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -10,6 +11,10 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.tensor_adapters import TorchTensor, from_torch_dtype
 from torch import Tensor
+
+OPSET = 23  # The first with Attention, which is ONNX Runtime's fastest on a CPU.
+IR_VERSION = 11
+CONTRIB = "com.microsoft"
 
 Branch = Callable[["Scope"], Sequence[ir.Value]]
 
@@ -25,13 +30,35 @@ class Scope:
         self.root: Scope = parent.root if parent else self
         self._numbers: itertools.count[int] = parent._numbers if parent else itertools.count()
         self._constants: dict[Hashable, ir.Value] = parent._constants if parent else {}
+        self._prefix = ""
         self.graph = ir.Graph([], [], nodes=[], name=self._name("graph"))
+
+    def labelled(self, label: str) -> Scope:
+        """This graph, with the label on the names of new nodes, where a profiler shows it."""
+        view = copy.copy(self)
+        view._prefix = f"{label}/"
+        return view
 
     def op(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
         """Add a node with one output. An input that is not a value becomes a constant."""
-        return self._node(op_type, inputs, attributes, 1)[0]
+        return self.ops(1, op_type, *inputs, **attributes)[0]
 
-    def constant(self, data: Any) -> ir.Value:
+    def ops(
+        self, count: int, op_type: str, *inputs: Any, domain: str = "", **attributes: Any
+    ) -> list[ir.Value]:
+        """Add a node with `count` outputs."""
+        outputs = [ir.Value(name=self._name("v")) for _ in range(count)]
+        values = [None if item is None else self.value(item) for item in inputs]
+        while values and values[-1] is None:  # ONNX Runtime can crash on a trailing blank input.
+            values.pop()
+        name = self._name(self._prefix + op_type)
+        node = ir.node(op_type, values, attributes, domain=domain, outputs=outputs, name=name)
+        self.graph.append(node)
+        return outputs
+
+    def value(self, data: Any) -> ir.Value:
+        if isinstance(data, ir.Value):
+            return data
         if isinstance(data, Tensor):
             # Lazy, so that transposed copies of the weights exist one at a time, while saving.
             lazy = ir.LazyTensor(
@@ -43,32 +70,30 @@ class Scope:
         array = np.asarray(data)
         return self._initializer((array.dtype, array.shape, array.tobytes()), ir.tensor(array))
 
-    def stamp(self, template: ir.Graph, arguments: Sequence[Any], label: str) -> list[ir.Value]:
-        """Add a copy of a template's nodes, named after `label`, and give its outputs."""
-        copy = template.clone()
-        outputs = list(copy.outputs)
-        copy.outputs.clear()
-        bound = dict(zip(copy.inputs, map(self._value, arguments), strict=True))
-        for name, constant in copy.initializers.items():
+    def stamp(self, template: ir.Graph, arguments: Sequence[Any]) -> list[ir.Value]:
+        """Add a copy of another graph's nodes, and give its outputs."""
+        graph = template.clone()
+        outputs = list(graph.outputs)
+        graph.outputs.clear()
+        bound = dict(zip(graph.inputs, map(self.value, arguments), strict=True))
+        for name, constant in graph.initializers.items():
             bound[constant] = self._initializer((id(template), name), constant.const_value)
         for old, new in bound.items():
             old.replace_all_uses_with(new)
-        for node in ir.traversal.RecursiveGraphIterator(copy):
-            node.name = self._name(f"{label}/{node.op_type}")
+        for node in ir.traversal.RecursiveGraphIterator(graph):
+            node.name = self._name(self._prefix + node.op_type)
             node.metadata_props.clear()  # The exporter's stack traces.
             for output in node.outputs:
-                output.name = self._name("v")
-                output.metadata_props.clear()
-                _forget_size_names(output)
-        nodes = list(copy)
-        copy.remove(nodes)
+                # ONNX Runtime reuses buffers between sizes of one name, which may differ here.
+                output.name, output.shape = self._name("v"), None
+        nodes = list(graph)
+        graph.remove(nodes)
         self.graph.extend(nodes)
         return [bound.get(output, output) for output in outputs]
 
     def if_(self, condition: ir.Value, then: Branch, otherwise: Branch) -> list[ir.Value]:
-        graphs = [Scope(self)._close(branch) for branch in (then, otherwise)]
-        attributes = {"then_branch": graphs[0], "else_branch": graphs[1]}
-        return self._node("If", [condition], attributes, len(graphs[0].outputs))
+        yes, no = (Scope(self)._close(branch) for branch in (then, otherwise))
+        return self.ops(len(yes.outputs), "If", condition, then_branch=yes, else_branch=no)
 
     def loop(
         self,
@@ -83,8 +108,8 @@ class Scope:
         values = [ir.val(self._name("carried"), dtype) for _, dtype in carried]
         body.graph.inputs.extend([number, going, *values])
         graph = body._close(lambda scope: turn(scope, number, *values))
-        inputs = [cap, True, *(start for start, _ in carried)]
-        return self._node("Loop", inputs, {"body": graph}, len(carried))
+        starts = (start for start, _ in carried)
+        return self.ops(len(carried), "Loop", cap, True, *starts, body=graph)
 
     def _close(self, build: Branch) -> ir.Graph:
         for result in build(self):
@@ -93,18 +118,6 @@ class Scope:
             fresh = made_here and not result.is_graph_output()
             self.graph.outputs.append(result if fresh else self.op("Identity", result))
         return self.graph
-
-    def _node(
-        self, op_type: str, inputs: Sequence[Any], attributes: dict[str, Any], count: int
-    ) -> list[ir.Value]:
-        outputs = [ir.Value(name=self._name("v")) for _ in range(count)]
-        values = list(map(self._value, inputs))
-        name = self._name(op_type)
-        self.graph.append(ir.node(op_type, values, attributes, outputs=outputs, name=name))
-        return outputs
-
-    def _value(self, item: Any) -> ir.Value:
-        return item if isinstance(item, ir.Value) else self.constant(item)
 
     def _initializer(self, key: Hashable, tensor: Any) -> ir.Value:
         if key not in self._constants:
@@ -115,9 +128,3 @@ class Scope:
 
     def _name(self, stem: str) -> str:
         return f"{stem}_{next(self._numbers)}"
-
-
-def _forget_size_names(value: ir.Value) -> None:
-    """ONNX Runtime reuses buffers between sizes of one name, and two stamps' sizes can differ."""
-    if value.shape is not None:
-        value.shape = ir.Shape([size if isinstance(size, int) else None for size in value.shape])
