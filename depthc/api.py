@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from depthc.backends.target import Target
 from depthc.errors import ArtifactError, CaptureError, PolicyError
 from depthc.fitting.budget import Budget
@@ -17,6 +19,7 @@ from depthc.runtime.model import CompiledModel
 from depthc.sources import Model, SourceModel
 
 
+@torch.inference_mode(False)  # Fitting needs gradients, whatever mode the caller is in.
 def compile(
     model: Model,
     policy: Any,

@@ -15,7 +15,7 @@ from depthc.compiler import ops
 from depthc.compiler.graphs import (
     constant_nodes,
     dims,
-    example_shape,
+    expression,
     is_tensor,
     op_name,
     symbols,
@@ -74,16 +74,17 @@ class _Shaped:
 
 def _meta_call(node: fx.Node, stream: tuple[Any, ...], length: int) -> Any:
     """The node's arguments for one row of that length, with each tensor as its shape."""
-    sizes = dict.fromkeys(symbols(stream[1]) if len(stream) > 1 else (), length) | {stream[0]: 1}
+
+    def at_length(size: int | torch.SymInt) -> int:
+        # Any other size that varies, such as a second input's length, is taken to be this length.
+        formula = expression(size)
+        known = dict.fromkeys(symbols(formula), length) | {stream[0]: 1}
+        return formula if isinstance(formula, int) else int(formula.xreplace(known))
 
     def shaped(source: fx.Node) -> Any:
         if not is_tensor(source):
-            return value(source).node.hint
-        shape = [
-            int(size.xreplace(sizes)) if symbols(size) and symbols(size) <= set(sizes) else example
-            for size, example in zip(dims(source), example_shape(source), strict=True)
-        ]
-        return _Shaped(tuple(shape), value(source).dtype)
+            return at_length(value(source))
+        return _Shaped(tuple(map(at_length, value(source).shape)), value(source).dtype)
 
     return fx.map_arg((node.args, node.kwargs), shaped)
 

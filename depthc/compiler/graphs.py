@@ -40,7 +40,12 @@ def symbols(size: Any) -> set[Any]:
 
 def example_shape(node: fx.Node) -> tuple[int, ...]:
     """The shape that the node had on the example inputs."""
-    return tuple(size if isinstance(size, int) else size.node.hint for size in value(node).shape)
+    return tuple(map(example_size, value(node).shape))
+
+
+def example_size(size: int | torch.SymInt) -> int:
+    """Export keeps no example of a size that comes from a tensor's values, so that counts as 2."""
+    return size if isinstance(size, int) else size.node.hint or 2
 
 
 def op_name(node: object) -> str:

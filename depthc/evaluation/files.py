@@ -94,7 +94,7 @@ def _below_title(rows: list[tuple[str, list[str]]]) -> list[tuple[str, list[str]
 
 
 def _cells(path: Path, content: str) -> Iterator[tuple[str, list[str]]]:
-    sample = "\n".join(content.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES])
+    sample = "\n".join(content.split("\n", _SAMPLE_LINES)[:_SAMPLE_LINES]).replace("\0", "")
     one_column = sample.partition("\n")[0].strip().lower() in _USUAL_COLUMNS
     dialect = None if one_column else clevercsv.Detector().detect(sample, delimiters=_SEPARATORS)
     separator = dialect.delimiter if dialect and dialect.delimiter else ","
@@ -102,7 +102,13 @@ def _cells(path: Path, content: str) -> Iterator[tuple[str, list[str]]]:
     unquoted = separator == "\t" and dialect is not None and dialect.quotechar != '"'
     quoting: Any = csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL
     csv.field_size_limit(max(csv.field_size_limit(), len(content)))
-    reader = csv.reader(io.StringIO(content), delimiter=separator, quoting=quoting, strict=True)
+    reader = csv.reader(
+        io.StringIO(content),
+        delimiter=separator,
+        quoting=quoting,
+        skipinitialspace=True,
+        strict=True,
+    )
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):

@@ -74,7 +74,7 @@ class ExitFitter:
             schedule.step()
         with torch.no_grad():
             head.narrow.weight /= spread
-            head.narrow.bias -= head.narrow.weight @ centre
+            head.narrow.bias.sub_(head.narrow.weight @ centre)
             _rescale(head, torch.tensor(scale), torch.zeros(classes))
         return head
 

@@ -1,9 +1,8 @@
-"""From the fitting rows alone: every candidate policy, in the order in which they will be tested."""
+"""From the fitting rows alone: every candidate policy, in the order that they are tested."""
 
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -28,7 +27,7 @@ from depthc.runtime.text import TextEncoder, Tokens
 # Every block's stream is kept for every fitting token, so this caps both memory and time.
 MAX_STORED_BYTES = 4e9
 # Data with fewer tokens than this is filled up with variations of its texts.
-ENOUGH_TOKENS = int(os.environ.get("ET", 60_000))
+ENOUGH_TOKENS = 60_000
 
 _MOST_VARIATIONS_A_ROW = 8
 _CALIBRATION_SHARE = 0.2

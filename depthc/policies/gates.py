@@ -11,13 +11,23 @@ from torch import Tensor, nn
 
 def masked_mean(hidden: Tensor, mask: Tensor) -> Tensor:
     """The mean of [rows, tokens, features] over each row's real tokens."""
-    weights = mask.to(hidden.dtype).unsqueeze(1)
-    return (weights @ hidden / weights.sum(2, keepdim=True).clamp(min=1)).flatten(1)
+    return (_mean_weights(mask.to(hidden.dtype)).unsqueeze(1) @ hidden).flatten(1)
+
+
+def first_token(real: Tensor) -> Tensor:
+    """1 on each row's first real token, on whichever side the row is padded."""
+    return real * (real.cumsum(1) == 1)
 
 
 def pool(hidden: Tensor, mask: Tensor) -> Tensor:
     """A row's first token beside its mean token."""
-    return torch.cat([hidden[:, 0], masked_mean(hidden, mask)], dim=-1)
+    real = mask.to(hidden.dtype)
+    weights = [part.unsqueeze(1) for part in (first_token(real), _mean_weights(real))]
+    return (torch.cat(weights, dim=1) @ hidden).flatten(1)
+
+
+def _mean_weights(real: Tensor) -> Tensor:
+    return real / real.sum(1, keepdim=True).clamp(min=1)
 
 
 class BuiltIn(nn.Module):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from depthc.policies.gates import BuiltIn
+from depthc.policies.gates import BuiltIn, first_token
 
 _POOLS = 4
 _HIDDEN_AWAY = -1e4
@@ -37,5 +37,6 @@ class TokenHead(BuiltIn):
         padding = (1 - real) * _HIDDEN_AWAY
         weights = (attention + padding).softmax(dim=1).unsqueeze(-1)
         attended = (tokens.unflatten(-1, (_POOLS, -1)) * weights).sum(1).flatten(1)
-        pooled = torch.cat([attended, (tokens + padding).amax(1), tokens[:, 0]], dim=-1)
+        first = (tokens * first_token(real)).sum(1)
+        pooled = torch.cat([attended, (tokens + padding).amax(1), first], dim=-1)
         return self.answer(torch.cat([pooled, functional.gelu(self.mix(pooled))], dim=-1))

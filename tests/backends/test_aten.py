@@ -60,6 +60,9 @@ def shapes(x, n):
         *(*x.chunk(4, -1), *x.split(4, 2), *x.split([1, 5], -1), *x.unbind(-1)),
         *(F.pad(x, (1, 0, 2, 3), value=7), F.pad(n, (0, 0, 1, 1))),
         *(torch.ones(rows, 2), torch.zeros(length), torch.full((rows,), 2), x.new_ones(())),
+        *(x[:, : length // 2], x[:, (2 - length) // 2 :], x[:, -length % 3 :]),
+        *(x[:, : torch.sym_min(length, 4)], x[:, : torch.sym_max(rows, 3)]),
+        x + n[0, 0, 0].item(),
         *(n.new_zeros(rows), x.new_full((length,), 3)),
     ]
 
@@ -83,7 +86,7 @@ def declined(x, n):
         torch.add(x, n, alpha=2),
         x.repeat(2, 1, 1, x.shape[0]),
         *x.max(1),
-        x[:, : x.shape[1] // 2],
+        x.roll(1, 1),
     ]
 
 

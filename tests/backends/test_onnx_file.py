@@ -48,7 +48,7 @@ def test_a_skipped_blocks_kernels_do_not_run(tmp_path, int8):
     assert tokens_multiplied(mixed[0]) == {3 + 9 + 4}  # No padding.
     assert tokens_multiplied(mixed[1]) == {9}
     assert tokens_multiplied(mixed[3]) == {3 + 9 + 4, 3}  # Then one token a row.
-    assert {"Attention", "BiasGelu", "SkipLayerNormalization"} <= {op for op, _ in mixed[1]}
+    assert {"Attention", "BiasGelu", "LayerNormalization"} <= {op for op, _ in mixed[1]}
 
 
 class SureOfShortRows(LongerThan):

@@ -5,6 +5,7 @@ import torch
 import transformers as hf
 from torch import nn
 
+import depthc
 from depthc import Chain, Policy
 from depthc.compiler.capture import capture
 from depthc.errors import CaptureError
@@ -82,6 +83,22 @@ def test_an_example_of_one_row_and_one_token_fixes_neither():
     program = capture(models.model("bert"), models.inputs("bert", (1,)))
     inputs = models.inputs("bert", (5, 3, 6))
     torch.testing.assert_close(program(inputs).answers[0], models.model("bert")(**inputs).logits)
+
+
+def test_sizes_that_come_from_tensor_values_as_in_the_first_deberta():
+    sizes = {"hidden_size": 16, "pooler_hidden_size": 16, "intermediate_size": 16, "vocab_size": 60}
+    config = hf.DebertaConfig(
+        **sizes,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        relative_attention=True,
+        pos_att_type="c2p",
+    )
+    model, inputs = (
+        hf.DebertaForSequenceClassification(config).eval(),
+        models.inputs("bert", (3, 11)),
+    )
+    torch.testing.assert_close(depthc.compile(model, None)(**inputs).logits, model(**inputs).logits)
 
 
 def test_a_value_that_block_0_makes_for_the_others_is_hoisted():

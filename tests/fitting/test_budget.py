@@ -130,3 +130,12 @@ def test_budget_needs_a_classifier_and_its_tokenizer():
         depthc.compile(models.model("bert"), Budget(FEW))
     with pytest.raises(PolicyError, match=r"classifiers.*last_hidden_state"):
         compile_budget(Budget(FEW), models.model("bert").bert)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_fitting_uses_the_gpu_and_leaves_the_model_on_the_cpu():
+    torch.cuda.reset_peak_memory_stats()
+    fast = compile_budget(Budget(sentiment.texts(1000, seed=1)), target="torch")
+    assert torch.cuda.max_memory_allocated() > 0
+    assert all(parameter.is_cpu for parameter in sentiment.model().parameters())
+    assert mean_depth(on_new_rows(fast)[0]) < sentiment.DEPTH * 0.7

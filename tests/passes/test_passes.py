@@ -111,3 +111,11 @@ class ReadsNeighbours(nn.Module):
 def test_a_policy_that_does_not_fit_is_refused(rules, message):
     with pytest.raises(PolicyError, match=message):
         body_text(*rules)
+
+
+def test_gates_that_share_a_trace_keep_their_own_weights():
+    gates = [gate(seed=1), gate(seed=2)]
+    program = apply_policy(models.program("own"), Policy(Skip(0, gates[0]), Skip(1, gates[1])))
+    hidden, mask = torch.linspace(-1, 1, 192).reshape(2, 3, 32), torch.ones(2, 3, dtype=torch.bool)
+    for op, module in zip(program.body, gates, strict=False):
+        torch.testing.assert_close(op.gate(hidden, mask)[0], module(hidden, mask)[:, 0])

@@ -139,6 +139,11 @@ def _size(c: Call) -> Any:
     return c.sizes(c.axis(), c.axis() + 1)
 
 
+@_translates("item")
+def _item(c: Call) -> Any:
+    return c.op("Reshape", c["self"], [1])
+
+
 @_translates("reshape")
 def _reshape(c: Call) -> Any:
     return c.op("Reshape", c["self"], c.shape(c["shape" if "shape" in c.given else "size"]))

@@ -11,7 +11,7 @@ from torch import fx, nn
 from torch.export import Dim
 
 from depthc.backends.onnx.scope import OPSET, Scope
-from depthc.compiler.graphs import dims, example_shape, is_tensor, value
+from depthc.compiler.graphs import dims, example_shape, example_size, is_tensor, value
 from depthc.compiler.tracing import quiet
 from depthc.errors import BackendError, summary_of
 
@@ -34,9 +34,7 @@ def export_node(scope: Scope, node: fx.Node, values: Mapping[fx.Node, Any]) -> A
         for source in sources
     ]
     outputs = scope.stamp(_exported[key], inputs)
-    if isinstance(value(node), list | tuple):
-        return outputs
-    return outputs[0] if is_tensor(node) else scope.op("Reshape", outputs[0], [1])
+    return outputs if isinstance(value(node), list | tuple) else outputs[0]
 
 
 def _type_of(node: fx.Node) -> Hashable:
@@ -47,7 +45,7 @@ def _type_of(node: fx.Node) -> Hashable:
 def _example(node: fx.Node) -> tuple[Any, Any]:
     """A stand-in for the node's value, and which of its sizes vary."""
     if not is_tensor(node):
-        return value(node).node.hint, Dim.DYNAMIC
+        return example_size(value(node)), Dim.DYNAMIC
     free = {axis: Dim.DYNAMIC for axis, size in enumerate(dims(node)) if not isinstance(size, int)}
     return torch.empty(example_shape(node), dtype=value(node).dtype), free
 

@@ -1,7 +1,8 @@
 """Rewrites a piece's graph to use fused kernels.
 
 This happens before the piece is placed in a branch, where ONNX Runtime's own fusions would lack
-the shapes that they need.
+the shapes that they need. SkipLayerNormalization is left out on purpose: on a CPU it takes three
+times as long as the Add and LayerNormalization that it replaces.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from typing import Any
 from torch import fx
 
 from depthc.backends.onnx import kernels
+from depthc.backends.onnx.pack import pack, packed_attention, unpack
 from depthc.backends.onnx.quantize import quantized_product
 from depthc.compiler.graphs import arguments, aten, constant_nodes, dims, op_name
 
@@ -57,22 +59,6 @@ def _fuse_gelu(graph: fx.Graph, node: fx.Node) -> None:
         _replace(node, graph.call_function(kernels.bias_gelu, args))
 
 
-def _fuse_norm(graph: fx.Graph, node: fx.Node) -> None:
-    """layer_norm(product + bias + skip), as after each half of a post-norm block."""
-    given = arguments(node)
-    total = given["input"]
-    if total.target != aten.add.Tensor or total.kwargs or len(total.users) > 1:
-        return
-    if given["weight"] is None or len(given["normalized_shape"]) != 1 or len(dims(node)) != 3:
-        return
-    for biased, skip in (total.args, total.args[::-1]):
-        if _is_private_bias(biased) and dims(biased) == dims(skip):
-            product, bias = biased.args
-            args = (product, skip, given["weight"], given["bias"], bias)
-            _replace(node, graph.call_function(kernels.add_norm, args, {"epsilon": given["eps"]}))
-            return
-
-
 def _fuse_attention(graph: fx.Graph, node: fx.Node) -> None:
     """One kernel, which also takes over splitting and joining the heads where the model does."""
     given = arguments(node)
@@ -89,7 +75,13 @@ def _fuse_attention(graph: fx.Graph, node: fx.Node) -> None:
         operands, node = unsplit, joined
     if mask is not None and dims(mask)[-2:] != pairs:
         mask = graph.call_function(kernels.full_mask, (mask, *operands[:2]))
-    _replace(node, graph.call_function(kernels.attention, (*operands, mask), attributes))
+    reader, *other_readers = node.users
+    if reader.target is pack and not other_readers and all(o.target is unpack for o in operands):
+        layout = reader.args[1], operands[0].args[1]
+        args = (*layout, *(operand.args[0] for operand in operands), mask)
+        _replace(reader, graph.call_function(packed_attention, args, attributes))
+    else:
+        _replace(node, graph.call_function(kernels.attention, (*operands, mask), attributes))
 
 
 def _swaps_heads_and_tokens(node: fx.Node) -> bool:
@@ -124,6 +116,5 @@ def _after_join(heads: fx.Node) -> fx.Node | None:
 _FUSIONS: dict[str, Callable[[fx.Graph, fx.Node], None]] = {
     "linear": _split_linear,
     "gelu": _fuse_gelu,
-    "layer_norm": _fuse_norm,
     "scaled_dot_product_attention": _fuse_attention,
 }

@@ -35,12 +35,6 @@ def bias_gelu(scope: Scope, x: ir.Value, bias: Any, approximate: str) -> ir.Valu
 
 
 @kernel
-def add_norm(scope: Scope, *inputs: Any, epsilon: float) -> ir.Value:
-    """The inputs are a product, what it is added to, the norm's weight and bias, and its bias."""
-    return scope.op("SkipLayerNormalization", *inputs, epsilon=epsilon, domain=CONTRIB)
-
-
-@kernel
 def attention(scope: Scope, *inputs: Any, **attributes: Any) -> ir.Value:
     """Takes [rows, heads, tokens, size], or [rows, tokens, heads * size] with the head counts."""
     return scope.op("Attention", *inputs, **attributes)

@@ -15,7 +15,7 @@ from typing import Any
 import onnx_ir as ir
 from torch import fx
 
-from depthc.backends.onnx.kernels import kernel
+from depthc.backends.onnx.kernels import attention, kernel
 from depthc.backends.onnx.scope import Scope
 from depthc.compiler.graphs import dims, is_tensor, op_name, results
 from depthc.compiler.piece import Piece
@@ -44,6 +44,29 @@ def unpack_position(scope: Scope, packed: ir.Value, slots: ir.Value, position: i
 @kernel
 def padded_size(scope: Scope, slots: ir.Value, axis: int) -> ir.Value:
     return scope.op("Shape", slots, start=axis, end=axis + 1)
+
+
+@kernel
+def packed_attention(
+    scope: Scope, tokens: ir.Value, slots: ir.Value, *inputs: Any, **attributes: Any
+) -> ir.Value:
+    """Attention from packed query, key and value, and a mask, to a packed result.
+
+    One row without padding is laid out the same either way, so batch 1 moves nothing.
+    """
+    *operands, mask = inputs
+
+    def spread_out(inner: Scope) -> list[ir.Value]:
+        padded = [unpack(inner, operand, slots) for operand in operands]
+        return [pack(inner, attention(inner, *padded, mask, **attributes), tokens)]
+
+    one_full_row = scope.op("Concat", [1], scope.op("Shape", tokens), axis=0)
+    same = scope.op("Equal", scope.op("Shape", slots), one_full_row)
+    return scope.if_(
+        scope.op("ReduceMin", same, keepdims=0),
+        lambda inner: [attention(inner, *inputs, **attributes)],
+        spread_out,
+    )[0]
 
 
 def packed_graph(piece: Piece, *, gives_stream: bool) -> fx.Graph:

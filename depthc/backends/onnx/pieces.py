@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import onnx_ir as ir
+import torch
 from torch import SymInt, fx
 
 from depthc.backends.onnx.aten import TRANSLATIONS
@@ -21,7 +22,16 @@ from depthc.compiler.graphs import constant_nodes, op_name, results, value
 from depthc.compiler.piece import HIDDEN, Piece
 from depthc.errors import BackendError
 
-_SIZE_ARITHMETIC: dict[Any, str] = {operator.add: "Add", operator.sub: "Sub", operator.mul: "Mul"}
+_SIZE_ARITHMETIC: dict[Any, str] = {
+    operator.add: "Add",
+    operator.sub: "Sub",
+    operator.mul: "Mul",
+    operator.neg: "Neg",
+    operator.mod: "Mod",
+    operator.floordiv: "Div",
+    torch.sym_min: "Min",
+    torch.sym_max: "Max",
+}
 
 
 class PieceLowering:
@@ -75,6 +85,8 @@ def _translate(scope: Scope, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
     if node.target is operator.getitem:
         return args[0][args[1]]
     if node.target in _SIZE_ARITHMETIC and isinstance(value(node), SymInt):
+        if node.target is operator.floordiv:  # Div rounds toward zero, so leave it no remainder.
+            args = scope.op("Sub", args[0], scope.op("Mod", *args)), args[1]
         return scope.op(_SIZE_ARITHMETIC[node.target], *args)
     translation = TRANSLATIONS.get(op_name(node))
     result = translation(Call(scope, node, values)) if translation else None

@@ -13,45 +13,65 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, fx
 
-from depthc.backends.onnx.kernels import kernel
+from depthc.backends.onnx.kernels import bias_gelu, kernel
 from depthc.backends.onnx.scope import CONTRIB, Scope
+from depthc.compiler.graphs import op_name
 
 # x86 without VNNI adds pairs of u8 * s8 products in 16 bits: 2 * 255 * 64 is the most that fits.
 WEIGHT_LIMIT = 64
-_ZERO_POINT = np.uint8(128)
-_TINY = 1e-20
+
+# Most activations are symmetric about zero. GELU's never fall below -0.17, so they get nearly all
+# of the codes for their positive side.
+_ZERO_POINT = 128
+_GELU_ZERO_POINT = 16
+_GELU_LEAST_RANGE = 0.17 * (255 - _GELU_ZERO_POINT) / _GELU_ZERO_POINT
 
 
 def quantized_product(graph: fx.Graph, x: Any, weight: fx.Node) -> fx.Node:
     """Nodes for `x @ weight.T`. Products that read one input share its quantization."""
+    after_gelu = x.target is bias_gelu or op_name(x) == "gelu"
+    zero_point = _GELU_ZERO_POINT if after_gelu else _ZERO_POINT
     if "quantized" not in x.meta:
-        x.meta["quantized"] = graph.call_function(quantize_tokens, (x,))
-    channels = graph.call_function(channel_scales, (weight,))
-    codes = graph.call_function(weight_codes, (weight, channels))
-    return graph.call_function(int8_product, (x.meta["quantized"], codes, channels))
+        ranges = graph.call_function(gelu_ranges if after_gelu else token_ranges, (x,))
+        x.meta["quantized"] = graph.call_function(token_codes, (x, ranges, zero_point)), ranges
+    codes = graph.call_function(weight_codes, (weight,))
+    scales = graph.call_function(product_scales, (weight, zero_point))
+    return graph.call_function(int8_product, (*x.meta["quantized"], codes, scales, zero_point))
 
 
-def channel_scales(weight: Tensor) -> Tensor:
-    return weight.abs().amax(dim=1).clamp(min=_TINY) / WEIGHT_LIMIT
+def weight_codes(weight: Tensor) -> Tensor:
+    return (weight / _channel_steps(weight)[:, None]).round_().to(torch.int8).t()
 
 
-def weight_codes(weight: Tensor, scales: Tensor) -> Tensor:
-    return (weight / scales[:, None]).round_().to(torch.int8).t()
+def product_scales(weight: Tensor, zero_point: int) -> Tensor:
+    """What turns a product of codes into floats, but for each token's range."""
+    return _channel_steps(weight) / (255 - zero_point)
+
+
+def _channel_steps(weight: Tensor) -> Tensor:
+    return weight.abs().amax(dim=1).clamp(min=1e-20) / WEIGHT_LIMIT
 
 
 @kernel
-def quantize_tokens(scope: Scope, x: ir.Value) -> tuple[ir.Value, ir.Value]:
-    largest = scope.op("ReduceMax", scope.op("Abs", x), [-1])
-    scales = scope.op("Add", scope.op("Div", largest, np.float32(127)), np.float32(_TINY))
-    return scope.op(
-        "QuantizeLinear", scope.op("Div", x, scales), np.float32(1), _ZERO_POINT
-    ), scales
+def token_ranges(scope: Scope, x: ir.Value) -> ir.Value:
+    return scope.op("ReduceMax", scope.op("Abs", x), [-1])
+
+
+@kernel
+def gelu_ranges(scope: Scope, x: ir.Value) -> ir.Value:
+    return scope.op("Max", scope.op("ReduceMax", x, [-1]), np.float32(_GELU_LEAST_RANGE))
+
+
+@kernel
+def token_codes(scope: Scope, x: ir.Value, ranges: ir.Value, zero_point: int) -> ir.Value:
+    """A token of zeros gets arbitrary codes here, which its range of zero then cancels."""
+    step = np.float32(1 / (255 - zero_point))
+    return scope.op("QuantizeLinear", scope.op("Div", x, ranges), step, np.uint8(zero_point))
 
 
 @kernel
 def int8_product(
-    scope: Scope, tokens: tuple[ir.Value, ir.Value], weight: Tensor, channels: Tensor
+    scope: Scope, codes: ir.Value, ranges: ir.Value, weight: Tensor, scales: Tensor, zero_point: int
 ) -> ir.Value:
-    codes, scales = tokens
-    inputs = codes, weight, scales, channels, _ZERO_POINT
+    inputs = codes, weight, ranges, scales, np.uint8(zero_point)
     return scope.op("MatMulIntegerToFloat", *inputs, domain=CONTRIB)

@@ -30,7 +30,7 @@ class Scope:
         self.root: Scope = parent.root if parent else self
         self._numbers: itertools.count[int] = parent._numbers if parent else itertools.count()
         self._constants: dict[Hashable, ir.Value] = parent._constants if parent else {}
-        self._prefix = ""
+        self._prefix: str = parent._prefix if parent else ""
         self.graph = ir.Graph([], [], nodes=[], name=self._name("graph"))
 
     def labelled(self, label: str) -> Scope:
