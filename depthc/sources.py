@@ -118,7 +118,10 @@ class SourceModel:
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
         options = {name: v for name, v in _PLAIN_CALL.items() if takes_any or name in parameters}
         options |= {"use_cache": False} if "use_cache" in parameters else {}
-        return Conventions(options, {"attention_mask": 1, "token_type_ids": 0}, self._max_length())
+        # Some tokenizers make segment ids for a model that has no use for them.
+        ignored = [] if "token_type_ids" in parameters else ["token_type_ids"]
+        fills = {"attention_mask": 1, "token_type_ids": 0}
+        return Conventions(options, fills, self._max_length(), ignored)
 
     def _max_length(self) -> int | None:
         positions = getattr(self.config, "max_position_embeddings", None)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -31,6 +31,7 @@ class Conventions:
     options: Mapping[str, Any] = field(default_factory=dict)  # Fixed keyword arguments.
     fills: Mapping[str, int] = field(default_factory=dict)  # Values of inputs that may be left out.
     max_length: int | None = None
+    ignored: Sequence[str] = ()  # Inputs that it accepts and does not read.
 
 
 def capture(
@@ -51,6 +52,7 @@ def capture(
     signature = Signature(
         inputs=_input_specs(traced, example, conventions),
         positional=flat.positional,
+        ignored=list(conventions.ignored),
         outputs=list(outputs),
         per_token_outputs=_per_token_outputs(pieces, list(outputs)),
         returns=returns,

@@ -94,3 +94,10 @@ def emit(graph: fx.Graph, target: Callable[..., Any], *args: Any, **kwargs: Any)
     fake_args, fake_kwargs = fx.map_arg((args, kwargs), value)
     node.meta["val"] = target(*fake_args, **fake_kwargs)
     return node
+
+
+def replace_node(node: fx.Node, replacement: fx.Node) -> None:
+    """The replacement takes over the node's readers and its shape."""
+    replacement.meta["val"] = value(node)
+    node.replace_all_uses_with(replacement)
+    node.graph.erase_node(node)

@@ -115,9 +115,7 @@ class _Judge:
             return replace(gated, speedup=gain)
         why = f"the best gates that keep the promise ran at {gain:.2f}x its speed at batch {size}"
         outcome = self._measure(dense, Policy())
-        if target.precision != "fp32" and self.budget.promise.failure(
-            self.reference, outcome.answers
-        ):
+        if self.budget.promise.failure(self.reference, outcome.answers):
             return self._dense_fp32(target, why)
         return replace(outcome, dense_because=why)
 

@@ -40,6 +40,7 @@ class Padding:
 class Signature:
     inputs: list[InputSpec]
     positional: list[str]  # The inputs that may be given by position, in order.
+    ignored: list[str]  # Inputs that the model accepts and does not read.
     outputs: list[str]
     per_token_outputs: list[str]
     returns: str  # The model's container for its outputs: "tensor", "tuple" or "mapping".
@@ -75,7 +76,8 @@ class Signature:
                 raise InputError(f"The input {spec.name!r} is missing; {self._takes()}.")
         for name, item in extra.items():
             # Tokenizers add all-zero segment ids, which is what a model assumes without them.
-            if name != "token_type_ids" or np.asarray(item).any():
+            assumed = name == "token_type_ids" and not np.asarray(item).any()
+            if name not in self.ignored and not assumed:
                 raise InputError(f"Unexpected input {name!r}; {self._takes()}.")
         return feed
 

@@ -144,6 +144,19 @@ def test_padding_is_dropped_only_where_the_model_ignores_it(kind, packed):
     torch.testing.assert_close(fast(*other.values()), model(**other), rtol=1e-4, atol=1e-4)
 
 
+def test_int8_is_refused_where_it_would_change_nothing():
+    model = nn.Sequential(nn.Conv1d(4, 4, 1), nn.Conv1d(4, 4, 1))
+    with pytest.raises(BackendError, match="int8 applies to linear layers"):
+        depthc.compile(model, None, example_inputs={"input": torch.ones(2, 4, 5)}, precision="int8")
+
+
+def test_int8_reaches_products_written_as_addmm():
+    config = hf.GPT2Config(n_embd=32, n_layer=2, n_head=4, vocab_size=60, initializer_range=0.1)
+    model, ids = hf.GPT2LMHeadModel(config).eval(), models.inputs("bert", (9, 9))["input_ids"]
+    found, expected = depthc.compile(model, None, precision="int8")(ids).logits, model(ids).logits
+    assert 1e-4 < (found - expected).abs().mean() < 0.1 * expected.std()
+
+
 class Exotic(nn.Linear):
     def forward(self, x):
         return torch.special.bessel_j0(super().forward(x))

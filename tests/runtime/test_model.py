@@ -27,6 +27,18 @@ def test_inputs_that_the_model_lets_one_leave_out(gated):
     torch.testing.assert_close(gated(ids).logits, expected, rtol=1e-4, atol=1e-4)
 
 
+def test_segment_ids_are_ignored_only_if_the_model_ignores_them():
+    inputs = sentiment.tokenizer()("good", "bad", return_tensors="pt")
+    model = models.model("distilbert")
+    found = depthc.compile(model, None, target="torch")(**inputs).logits
+    torch.testing.assert_close(found, model(**inputs).logits)
+    without = depthc.compile(
+        models.model("bert"), None, example_inputs=models.inputs("bert"), target="torch"
+    )
+    with pytest.raises(InputError, match="Unexpected input 'token_type_ids'"):
+        without(**inputs)
+
+
 def test_trace_gives_each_rows_path_and_flops(gated):
     trace = gated.trace(**models.inputs("bert", (3, 9, 3)))
     assert trace.paths == [[0, 2, 3], [0, 1, 2, 3], [0, 2, 3]]

@@ -13,39 +13,48 @@ from typing import Any
 from torch import fx
 
 from depthc.backends.onnx import kernels
-from depthc.backends.onnx.pack import pack, packed_attention, unpack
-from depthc.backends.onnx.quantize import quantized_product
-from depthc.compiler.graphs import arguments, aten, constant_nodes, dims, op_name
+from depthc.backends.onnx.pack import LAYOUT, pack, packed_attention, unpack
+from depthc.compiler.graphs import (
+    arguments,
+    aten,
+    constant_nodes,
+    dims,
+    emit,
+    op_name,
+    placeholders,
+    replace_node,
+)
 
 
-def fuse(graph: fx.Graph, *, int8: bool) -> None:
+def fuse(graph: fx.Graph) -> None:
     constants = constant_nodes(graph)
     for node in list(graph.nodes):
         if node not in constants and op_name(node) in _FUSIONS:
             with graph.inserting_before(node):
                 _FUSIONS[op_name(node)](graph, node)
-    for node in list(graph.nodes):
-        if int8 and node.meta.get("weight") in constants:
-            with graph.inserting_before(node):
-                _replace(node, quantized_product(graph, node.args[0], node.meta["weight"]))
     graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
-
-
-def _replace(node: fx.Node, replacement: fx.Node) -> None:
-    replacement.meta["val"] = node.meta.get("val")
-    node.replace_all_uses_with(replacement)
-    node.graph.erase_node(node)
 
 
 def _split_linear(graph: fx.Graph, node: fx.Node) -> None:
     """The weight is stored transposed, and the bias is left for the next kernel to absorb."""
     given = arguments(node)
-    transposed = graph.call_function(aten.t.default, (given["weight"],))
-    result = graph.call_function(kernels.product, (given["input"], transposed))
-    result.meta["weight"] = given["weight"]
-    if given["bias"] is not None:
-        result = graph.call_function(kernels.add_bias, (result, given["bias"]))
-    _replace(node, result)
+    transposed = emit(graph, aten.t.default, given["weight"])
+    _product_plus_bias(graph, node, given["input"], transposed, given["bias"])
+
+
+def _split_addmm(graph: fx.Graph, node: fx.Node) -> None:
+    given = arguments(node)
+    if given["alpha"] == given["beta"] == 1 and len(dims(given["self"])) == 1:
+        _product_plus_bias(graph, node, given["mat1"], given["mat2"], given["self"])
+
+
+def _product_plus_bias(
+    graph: fx.Graph, node: fx.Node, x: fx.Node, weight: fx.Node, bias: fx.Node | None
+) -> None:
+    result = graph.call_function(aten.matmul.default, (x, weight))
+    if bias is not None:
+        result = graph.call_function(kernels.add_bias, (result, bias))
+    replace_node(node, result)
 
 
 def _is_private_bias(node: Any) -> bool:
@@ -56,7 +65,7 @@ def _fuse_gelu(graph: fx.Graph, node: fx.Node) -> None:
     given = arguments(node)
     if _is_private_bias(given["self"]):
         args = (*given["self"].args, given["approximate"])
-        _replace(node, graph.call_function(kernels.bias_gelu, args))
+        replace_node(node, graph.call_function(kernels.bias_gelu, args))
 
 
 def _fuse_attention(graph: fx.Graph, node: fx.Node) -> None:
@@ -77,11 +86,11 @@ def _fuse_attention(graph: fx.Graph, node: fx.Node) -> None:
         mask = graph.call_function(kernels.full_mask, (mask, *operands[:2]))
     reader, *other_readers = node.users
     if reader.target is pack and not other_readers and all(o.target is unpack for o in operands):
-        layout = reader.args[1], operands[0].args[1]
+        layout = [source for source in placeholders(graph) if source.target in LAYOUT]
         args = (*layout, *(operand.args[0] for operand in operands), mask)
-        _replace(reader, graph.call_function(packed_attention, args, attributes))
+        replace_node(reader, graph.call_function(packed_attention, args, attributes))
     else:
-        _replace(node, graph.call_function(kernels.attention, (*operands, mask), attributes))
+        replace_node(node, graph.call_function(kernels.attention, (*operands, mask), attributes))
 
 
 def _swaps_heads_and_tokens(node: fx.Node) -> bool:
@@ -115,6 +124,7 @@ def _after_join(heads: fx.Node) -> fx.Node | None:
 
 _FUSIONS: dict[str, Callable[[fx.Graph, fx.Node], None]] = {
     "linear": _split_linear,
+    "addmm": _split_addmm,
     "gelu": _fuse_gelu,
     "scaled_dot_product_attention": _fuse_attention,
 }

@@ -20,11 +20,6 @@ def kernel(emit: F) -> F:
 
 
 @kernel
-def product(scope: Scope, x: ir.Value, weight: Any) -> ir.Value:
-    return scope.op("MatMul", x, weight)
-
-
-@kernel
 def add_bias(scope: Scope, x: ir.Value, bias: Any) -> ir.Value:
     return scope.op("Add", x, bias)
 

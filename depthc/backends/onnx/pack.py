@@ -21,8 +21,8 @@ from depthc.compiler.graphs import dims, is_tensor, op_name, results
 from depthc.compiler.piece import Piece
 from depthc.compiler.tokenwise import holds_tokens, packable_nodes
 
-TOKENS = "tokens"
-SLOTS = "slots"
+# The inputs that a packed piece gains. `Rows` makes them.
+LAYOUT = ("tokens", "slots", "one_full_row")
 
 
 @kernel
@@ -48,7 +48,12 @@ def padded_size(scope: Scope, slots: ir.Value, axis: int) -> ir.Value:
 
 @kernel
 def packed_attention(
-    scope: Scope, tokens: ir.Value, slots: ir.Value, *inputs: Any, **attributes: Any
+    scope: Scope,
+    tokens: ir.Value,
+    slots: ir.Value,
+    one_row: ir.Value,
+    *inputs: Any,
+    **attributes: Any,
 ) -> ir.Value:
     """Attention from packed query, key and value, and a mask, to a packed result.
 
@@ -60,13 +65,9 @@ def packed_attention(
         padded = [unpack(inner, operand, slots) for operand in operands]
         return [pack(inner, attention(inner, *padded, mask, **attributes), tokens)]
 
-    one_full_row = scope.op("Concat", [1], scope.op("Shape", tokens), axis=0)
-    same = scope.op("Equal", scope.op("Shape", slots), one_full_row)
-    return scope.if_(
-        scope.op("ReduceMin", same, keepdims=0),
-        lambda inner: [attention(inner, *inputs, **attributes)],
-        spread_out,
-    )[0]
+    return scope.if_(one_row, lambda inner: [attention(inner, *inputs, **attributes)], spread_out)[
+        0
+    ]
 
 
 def packed_graph(piece: Piece, *, gives_stream: bool) -> fx.Graph:
@@ -90,7 +91,7 @@ class _Packer:
         inputs = piece.graph.find_nodes(op="placeholder")
         self._padded = {node: self.graph.node_copy(node) for node in inputs}
         self._packed = {piece.stream: self._padded.pop(piece.stream)}
-        self.tokens, self.slots = self.graph.placeholder(TOKENS), self.graph.placeholder(SLOTS)
+        self.tokens, self.slots, _ = map(self.graph.placeholder, LAYOUT)
 
     def add(self, node: fx.Node) -> None:
         source: Any = node.args[0] if node.args else None

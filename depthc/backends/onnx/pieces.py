@@ -17,6 +17,7 @@ from depthc.backends.onnx.exporter import export_node
 from depthc.backends.onnx.fuse import fuse
 from depthc.backends.onnx.kernels import KERNELS
 from depthc.backends.onnx.pack import packed_graph
+from depthc.backends.onnx.quantize import quantize
 from depthc.backends.onnx.scope import Scope
 from depthc.compiler.graphs import constant_nodes, op_name, results, value
 from depthc.compiler.piece import HIDDEN, Piece
@@ -73,8 +74,10 @@ class PieceLowering:
             graph = packed_graph(piece, gives_stream=is_block)
         else:
             graph = piece.copy_graph()
+        fuse(graph)
         # Gates and heads stay in float: they cost little, and their errors change answers.
-        fuse(graph, int8=self.int8 and is_block)
+        if self.int8 and is_block and not quantize(graph):
+            raise BackendError("int8 applies to linear layers, and a block has none. Use fp32.")
         return graph
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, fx
 
 from depthc.backends.onnx.kernels import bias_gelu, kernel
 from depthc.backends.onnx.scope import CONTRIB, Scope
-from depthc.compiler.graphs import op_name
+from depthc.compiler.graphs import constant_nodes, dims, op_name, replace_node
 
 # x86 without VNNI adds pairs of u8 * s8 products in 16 bits: 2 * 255 * 64 is the most that fits.
 WEIGHT_LIMIT = 64
@@ -27,8 +27,21 @@ _GELU_ZERO_POINT = 16
 _GELU_LEAST_RANGE = 0.17 * (255 - _GELU_ZERO_POINT) / _GELU_ZERO_POINT
 
 
-def quantized_product(graph: fx.Graph, x: Any, weight: fx.Node) -> fx.Node:
-    """Nodes for `x @ weight.T`. Products that read one input share its quantization."""
+def quantize(graph: fx.Graph) -> int:
+    """Rewrite every product with a constant matrix, and give their number."""
+    constants, count = constant_nodes(graph), 0
+    for node in list(graph.nodes):
+        if op_name(node) in ("matmul", "mm") and node not in constants:
+            weight = node.all_input_nodes[-1]
+            if weight in constants and len(dims(weight)) == 2:
+                with graph.inserting_before(node):
+                    replace_node(node, _quantized_product(graph, node.args[0], weight))
+                count += 1
+    return count
+
+
+def _quantized_product(graph: fx.Graph, x: Any, weight: fx.Node) -> fx.Node:
+    """Nodes for `x @ weight`. Products that read one input share its quantization."""
     after_gelu = x.target is bias_gelu or op_name(x) == "gelu"
     zero_point = _GELU_ZERO_POINT if after_gelu else _ZERO_POINT
     if "quantized" not in x.meta:
@@ -40,7 +53,7 @@ def quantized_product(graph: fx.Graph, x: Any, weight: fx.Node) -> fx.Node:
 
 
 def weight_codes(weight: Tensor) -> Tensor:
-    return (weight / _channel_steps(weight)[:, None]).round_().to(torch.int8).t()
+    return (weight / _channel_steps(weight)).round_().to(torch.int8)
 
 
 def product_scales(weight: Tensor, zero_point: int) -> Tensor:
@@ -49,7 +62,7 @@ def product_scales(weight: Tensor, zero_point: int) -> Tensor:
 
 
 def _channel_steps(weight: Tensor) -> Tensor:
-    return weight.abs().amax(dim=1).clamp(min=1e-20) / WEIGHT_LIMIT
+    return weight.abs().amax(dim=0).clamp(min=1e-20) / WEIGHT_LIMIT
 
 
 @kernel

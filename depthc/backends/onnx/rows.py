@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
-from depthc.backends.onnx.pack import SLOTS, TOKENS
+from depthc.backends.onnx.pack import LAYOUT
 from depthc.backends.onnx.scope import Scope
 from depthc.compiler.piece import MASK
 
@@ -42,8 +42,8 @@ class Rows:
         self._sides: dict[str, ir.Value] = {}
 
     def read(self, name: str) -> ir.Value:
-        if name in (TOKENS, SLOTS):
-            return self.tokens if name == TOKENS else self.slots
+        if name in LAYOUT:
+            return getattr(self, name)
         whole, axis = self.batch.sides[name], self.batch.row_axes[name]
         if self._ids is None or axis is None:
             return whole
@@ -65,6 +65,13 @@ class Rows:
         op = self.scope.op
         so_far = op("CumSum", op("Cast", self._flat_kept, to=ir.DataType.INT64), 0)
         return op("Reshape", op("Sub", so_far, 1), op("Shape", self.read(_KEPT)))
+
+    @cached_property
+    def one_full_row(self) -> ir.Value:
+        """Whether this is a single row with no padding, whose packed form is its padded form."""
+        op = self.scope.op
+        packed_shape = op("Concat", [1], op("Shape", self.tokens), axis=0)
+        return op("ReduceMin", op("Equal", op("Shape", self.read(_KEPT)), packed_shape), keepdims=0)
 
     @cached_property
     def _flat_kept(self) -> ir.Value:
