@@ -33,11 +33,13 @@ from depthc.evaluation.labels import read_labels
 from depthc.evaluation.report import environment
 from depthc.evaluation.running import mean_blocks, run_rows, sample_rows, time_rows, work_done
 from depthc.runtime.engine import Engine, OnnxRuntimeEngine
+from depthc.runtime.manifest import MODEL_FILE
 from depthc.runtime.text import Tokens
 from depthc.runtime.timer import speedup
 
 LOADS = {"batch 1": (1, False), "32, arrival order": (32, False), "32, sorted": (32, True)}
 SAMPLE_ROWS, SAMPLE_ROUNDS = 96, 3
+GATE_ROWS, GATE_ROUNDS = 64, 5
 
 
 @dataclass
@@ -50,7 +52,8 @@ class Comparison:
 
     def run(self) -> dict[str, Any]:
         found: dict[str, Any] = {"precision": self.precision}
-        found["chain"] = self.chain_against_peers()
+        if {"chain", "budget"} & set(self.args.parts):  # Budget needs to know the faster peer.
+            found["chain"] = self.chain_against_peers()
         if "gates" in self.args.parts:
             found["gates"] = self.gate_overhead()
         if "int8" in self.args.parts and self.precision == "int8":
@@ -78,13 +81,19 @@ class Comparison:
             "odd blocks skipped": [index % 2 == 0 for index in range(blocks)],
         }
         gated = {name: self.compile(gates_on_every_block(width, p)) for name, p in patterns.items()}
-        sample = sample_rows(self.rows, SAMPLE_ROWS)
+        sample = sample_rows(self.rows, GATE_ROWS)
         dense_flops = self.work(self.chain, sample)[1]
         ideal = {name: dense_flops / self.work(model, sample)[1] for name, model in gated.items()}
-        engines = {name: model.engine for name, model in {"chain": self.chain, **gated}.items()}
+        files = {name: m.folder / MODEL_FILE for name, m in {"chain": self.chain, **gated}.items()}
+        rounds: dict[str, list[dict[str, np.ndarray]]] = {"batch 1": [], "32, arrival order": []}
+        for _ in range(GATE_ROUNDS):
+            # One session can be some percent off another of the same file, so each round reloads.
+            engines = {name: OnnxRuntimeEngine(f, self.args.threads) for name, f in files.items()}
+            for load, timed in rounds.items():
+                timed.append(self.time(engines, load, GATE_ROWS, rounds=1))
         found: dict[str, Any] = {"ideal": ideal}
-        for load in ("batch 1", "32, arrival order"):
-            seconds = self.time(engines, load)
+        for load, timed in rounds.items():
+            seconds = {name: np.vstack([times[name] for times in timed]) for name in files}
             found[load] = {name: speedup(seconds["chain"], seconds[name]) for name in gated}
         return found
 
@@ -203,7 +212,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, metavar="DATA_DIR")
     parser.add_argument("--model", type=Path, default=CACHED_MODEL, help="a model's folder")
     parser.add_argument("--precisions", nargs="+", default=["fp32", "int8"])
-    parts = ["gates", "int8", "budget"]
+    parts = ["chain", "gates", "int8", "budget"]
     parser.add_argument("--parts", nargs="*", choices=parts, default=parts)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--fit-rows", type=int, default=8000)
