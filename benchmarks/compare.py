@@ -82,8 +82,10 @@ class Comparison:
         }
         gated = {name: self.compile(gates_on_every_block(width, p)) for name, p in patterns.items()}
         sample = sample_rows(self.rows, GATE_ROWS)
-        dense_flops = self.work(self.chain, sample)[1]
-        ideal = {name: dense_flops / self.work(model, sample)[1] for name, model in gated.items()}
+        dense_flops = self.mean_flops(self.chain, sample)
+        ideal = {
+            name: dense_flops / self.mean_flops(model, sample) for name, model in gated.items()
+        }
         files = {name: m.folder / MODEL_FILE for name, m in {"chain": self.chain, **gated}.items()}
         rounds: dict[str, list[dict[str, np.ndarray]]] = {"batch 1": [], "32, arrival order": []}
         for _ in range(GATE_ROUNDS):
@@ -185,10 +187,9 @@ class Comparison:
         )
         return depthc.load(path, threads=threads)
 
-    def work(self, model: depthc.CompiledModel, rows: Sequence[Tokens]) -> tuple[float, float]:
+    def mean_flops(self, model: depthc.CompiledModel, rows: Sequence[Tokens]) -> float:
         outputs = run_rows(model.engine, model.encoder, rows, "Counting")
-        paths, flops = work_done(model.manifest.plan, outputs, rows)
-        return mean_blocks(paths), float(flops.mean())
+        return float(work_done(model.manifest.plan, outputs, rows)[1].mean())
 
     def time(
         self,

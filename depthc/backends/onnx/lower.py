@@ -83,7 +83,7 @@ def _embed(program: Program, scope: Scope, pieces: PieceLowering) -> Stream:
         mask = scope.op("Cast", inputs[signature.padding.input], to=ir.DataType.BOOL)
         mask = scope.op("Not", mask) if signature.padding.value else mask
     named = dict(zip(embed.row_axes, sides, strict=True))
-    batch = Batch(named | {MASK: mask}, {**embed.row_axes, MASK: 0}, packed=False)
+    batch = Batch(named | {MASK: mask}, {**embed.row_axes, MASK: 0})
     if not pieces.packed:
         return Stream(pieces, scope, Rows(batch, scope), hidden)
     rows = Rows(batch.with_packing(scope), scope)

@@ -17,7 +17,7 @@ from torch import fx
 
 from depthc.backends.onnx.kernels import attention, kernel
 from depthc.backends.onnx.scope import Scope
-from depthc.compiler.graphs import dims, is_tensor, op_name, results
+from depthc.compiler.graphs import dims, is_tensor, op_name, placeholders, results
 from depthc.compiler.piece import Piece
 from depthc.compiler.tokenwise import holds_tokens, packable_nodes
 
@@ -65,9 +65,10 @@ def packed_attention(
         padded = [unpack(inner, operand, slots) for operand in operands]
         return [pack(inner, attention(inner, *padded, mask, **attributes), tokens)]
 
-    return scope.if_(one_row, lambda inner: [attention(inner, *inputs, **attributes)], spread_out)[
-        0
-    ]
+    def in_place(inner: Scope) -> list[ir.Value]:
+        return [attention(inner, *inputs, **attributes)]
+
+    return scope.if_(one_row, in_place, spread_out)[0]
 
 
 def packed_graph(piece: Piece, *, gives_stream: bool) -> fx.Graph:
@@ -88,8 +89,7 @@ class _Packer:
         self.graph = fx.Graph()
         self.stream = dims(piece.stream)
         self.packable = packable_nodes(piece.graph, piece.stream)
-        inputs = piece.graph.find_nodes(op="placeholder")
-        self._padded = {node: self.graph.node_copy(node) for node in inputs}
+        self._padded = {node: self.graph.node_copy(node) for node in placeholders(piece.graph)}
         self._packed = {piece.stream: self._padded.pop(piece.stream)}
         self.tokens, self.slots, _ = map(self.graph.placeholder, LAYOUT)
 

@@ -22,14 +22,17 @@ class Batch:
 
     sides: Mapping[str, ir.Value]
     row_axes: Mapping[str, int | None]
-    packed: bool
+
+    @property
+    def packed(self) -> bool:
+        return _KEPT in self.sides
 
     def with_packing(self, scope: Scope) -> Batch:
         # Position 0 is kept even as padding: heads read it, and it gives every row a token.
         length = scope.op("Squeeze", scope.op("Shape", self.sides[MASK], start=1))
         first = scope.op("Equal", scope.op("Range", 0, length, 1), 0)
         kept = scope.op("Or", self.sides[MASK], first)
-        return Batch({**self.sides, _KEPT: kept}, {**self.row_axes, _KEPT: 0}, packed=True)
+        return Batch({**self.sides, _KEPT: kept}, {**self.row_axes, _KEPT: 0})
 
 
 class Rows:
