@@ -1,9 +1,9 @@
-"""Fine-tune BERT-base on SST-2 and cache it: the model that the benchmarks compile.
+"""Fine-tune a dense model on a GLUE task with plain transformers: what the benchmarks compile.
 
-    python benchmarks/finetune.py DATA_DIR
+    python benchmarks/finetune.py DATA_DIR [--base MODEL] [--rows N] [--epochs N]
 
-DATA_DIR holds train.jsonl and validation.jsonl, with the fields "sentence" and "label".
-A killed run resumes from its last checkpoint.
+DATA_DIR holds train.jsonl, with one or two text fields and "label". The model is cached in a folder
+named after the base and the task. A killed run resumes from its last checkpoint.
 """
 
 from __future__ import annotations
@@ -23,7 +23,8 @@ from transformers import (
 )
 
 BASE_MODEL = "google-bert/bert-base-uncased"
-CACHED_MODEL = Path.home() / ".cache" / "depthc" / "bert-base-sst2"
+CACHE = Path.home() / ".cache" / "depthc"
+CACHED_MODEL = CACHE / "bert-base-sst2"
 BATCH_SIZE = 32
 BATCHES_PER_BUCKET = 50
 CHECKPOINT_STEPS = 200
@@ -41,16 +42,24 @@ def length_bucketed_batches(lengths: list[int], rng: random.Random) -> list[list
     return batches
 
 
+def tokenize(tokenizer: Any, rows: pd.DataFrame, **options: Any) -> Any:
+    columns = [list(rows[name]) for name in rows if name != "label"]
+    return tokenizer(*columns, truncation=True, **options)
+
+
 def batch_tensors(tokenizer: Any, rows: pd.DataFrame, device: torch.device) -> Any:
-    inputs = tokenizer(list(rows["sentence"]), padding=True, return_tensors="pt")
+    inputs = tokenize(tokenizer, rows, padding=True, return_tensors="pt")
     inputs["labels"] = torch.tensor(list(rows["label"]))
     return inputs.to(device)
 
 
-def train(model: Any, tokenizer: Any, rows: pd.DataFrame, checkpoint: Path) -> None:
-    lengths = [len(ids) for ids in tokenizer(list(rows["sentence"]))["input_ids"]]
-    batches = length_bucketed_batches(lengths, random.Random(0))
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-5, weight_decay=0.01, fused=True)
+def train(
+    model: Any, tokenizer: Any, rows: pd.DataFrame, epochs: int, rate: float, checkpoint: Path
+) -> None:
+    lengths = [len(ids) for ids in tokenize(tokenizer, rows)["input_ids"]]
+    rng = random.Random(torch.initial_seed())
+    batches = [batch for _ in range(epochs) for batch in length_bucketed_batches(lengths, rng)]
+    optimizer = torch.optim.AdamW(model.parameters(), lr=rate, weight_decay=0.01, fused=True)
     schedule = get_linear_schedule_with_warmup(optimizer, len(batches) // 16, len(batches))
     parts = {"model": model, "optimizer": optimizer, "schedule": schedule}
     if checkpoint.exists():
@@ -75,41 +84,46 @@ def train(model: Any, tokenizer: Any, rows: pd.DataFrame, checkpoint: Path) -> N
             partial.replace(checkpoint)
 
 
-@torch.inference_mode()
-def accuracy(model: Any, tokenizer: Any, rows: pd.DataFrame) -> float:
-    model.eval()
-    right = 0
-    for start in range(0, len(rows), BATCH_SIZE):
-        inputs = batch_tensors(tokenizer, rows[start : start + BATCH_SIZE], model.device)
-        right += int((model(**inputs).logits.argmax(-1) == inputs["labels"]).sum())
-    return right / len(rows)
+def training_rows(data: Path, count: int | None) -> pd.DataFrame:
+    return pd.read_json(data / "train.jsonl", lines=True).sample(frac=1, random_state=0)[:count]
+
+
+def with_new_head(base: str, rows: pd.DataFrame) -> Any:
+    """A fractional label means a regression, which has one output."""
+    labels = rows["label"]
+    outputs = 1 if (labels % 1).any() else int(labels.max()) + 1
+    return AutoModelForSequenceClassification.from_pretrained(base, num_labels=outputs)
+
+
+def finetune(
+    base: str, rows: pd.DataFrame, output: Path, epochs: int, rate: float, seed: int = 0
+) -> Path:
+    if (output / "model.safetensors").exists():
+        return output
+    torch.manual_seed(seed)
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    model = with_new_head(base, rows).to("cuda" if torch.cuda.is_available() else "cpu")
+    output.mkdir(parents=True, exist_ok=True)
+    checkpoint = output / "checkpoint.pt"
+    train(model, tokenizer, rows, epochs, rate, checkpoint)
+    tokenizer.save_pretrained(output)
+    model.save_pretrained(output)
+    checkpoint.unlink(missing_ok=True)
+    return output
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path, metavar="DATA_DIR")
-    parser.add_argument("--output", type=Path, default=CACHED_MODEL)
+    parser.add_argument("--base", default=BASE_MODEL, help="a hub name or a folder")
+    parser.add_argument("--output", type=Path)
     parser.add_argument("--rows", type=int, default=45_000, help="training rows to draw")
+    parser.add_argument("--epochs", type=int, default=1)
+    parser.add_argument("--learning-rate", type=float, default=3e-5)
     args = parser.parse_args()
-    if (args.output / "model.safetensors").exists():
-        print(f"Already cached in {args.output}")
-        return
-
-    torch.manual_seed(0)
-    tokenizer = AutoTokenizer.from_pretrained(BASE_MODEL)
-    model = AutoModelForSequenceClassification.from_pretrained(
-        BASE_MODEL, id2label={0: "negative", 1: "positive"}
-    ).to("cuda" if torch.cuda.is_available() else "cpu")
-    rows = pd.read_json(args.data / "train.jsonl", lines=True).sample(frac=1, random_state=0)
-    args.output.mkdir(parents=True, exist_ok=True)
-    checkpoint = args.output / "checkpoint.pt"
-    train(model, tokenizer, rows[: args.rows], checkpoint)
-    tokenizer.save_pretrained(args.output)
-    model.save_pretrained(args.output)
-    checkpoint.unlink(missing_ok=True)
-
-    validation = pd.read_json(args.data / "validation.jsonl", lines=True)
-    print(f"Validation accuracy {accuracy(model, tokenizer, validation):.1%}; in {args.output}")
+    name = f"{Path(args.base).name.removesuffix('-uncased')}-{args.data.resolve().name}"
+    rows = training_rows(args.data, args.rows)
+    print(finetune(args.base, rows, args.output or CACHE / name, args.epochs, args.learning_rate))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,14 @@
-"""The dense peers: the same model through transformers.exporters and through Optimum."""
+"""The dense peers: the same model through transformers.exporters, Optimum and OpenVINO."""
 
 from __future__ import annotations
 
 import subprocess
 import sys
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
+import torch
 from torch.export import Dim
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
@@ -66,3 +69,34 @@ def peer_file(name: str, model: Path, precision: str) -> Path:
     if done.exists() and done.stat().st_mtime > (model / "model.safetensors").stat().st_mtime:
         return done
     return PEERS[name](model, folder, precision)
+
+
+class OpenVinoInt8:
+    """NNCF's static quantization for transformers, behind the interface of depthc's engines."""
+
+    def __init__(
+        self, model: Path, calibration: Sequence[Mapping[str, np.ndarray]], threads: int
+    ) -> None:
+        sys.modules["openvino_telemetry"] = (
+            None  # Both libraries then fall back to sending nothing.
+        )
+        import openvino
+
+        file = model.with_name(f"{model.name}-peers") / "OpenVINO-int8" / "model.xml"
+        if not file.exists():
+            import nncf
+
+            dense = AutoModelForSequenceClassification.from_pretrained(model)
+            example = {name: torch.tensor(array) for name, array in calibration[0].items()}
+            quantized = nncf.quantize(
+                openvino.convert_model(dense, example_input=example),
+                nncf.Dataset(calibration),
+                model_type=nncf.ModelType.TRANSFORMER,
+                subset_size=len(calibration),
+            )
+            openvino.save_model(quantized, file, compress_to_fp16=False)
+        settings = {"INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
+        self.request = openvino.Core().compile_model(file, "CPU", settings).create_infer_request()
+
+    def run(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return {"logits": self.request.infer(dict(feed))[0]}

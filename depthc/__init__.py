@@ -12,31 +12,43 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from depthc.api import compile as compile
+    from depthc.api import train as train
     from depthc.errors import DepthcError as DepthcError
     from depthc.fitting.budget import Budget as Budget
+    from depthc.policies.gates import Certainty as Certainty
     from depthc.policies.gates import ConstantGate as ConstantGate
+    from depthc.policies.gates import DistanceFrom as DistanceFrom
     from depthc.policies.gates import LabelMargin as LabelMargin
     from depthc.policies.gates import Margin as Margin
+    from depthc.policies.gates import Patience as Patience
     from depthc.policies.gates import PooledLinear as PooledLinear
+    from depthc.policies.gates import SemanticGate as SemanticGate
     from depthc.policies.gates import masked_mean as masked_mean
     from depthc.policies.heads import TokenHead as TokenHead
     from depthc.policies.policy import Policy as Policy
     from depthc.policies.rules import Chain as Chain
     from depthc.policies.rules import Exit as Exit
     from depthc.policies.rules import Loop as Loop
+    from depthc.policies.rules import Parallel as Parallel
     from depthc.policies.rules import Route as Route
     from depthc.policies.rules import Skip as Skip
+    from depthc.policies.rules import Weights as Weights
     from depthc.runtime.model import CompiledModel as CompiledModel
     from depthc.runtime.model import load as load
+    from depthc.training.checkpoint import Checkpoints as Checkpoints
 
 _NAMES = {
-    "api": ["compile"],
+    "api": ["compile", "train"],
     "errors": ["DepthcError"],
     "fitting.budget": ["Budget"],
-    "policies.gates": ["ConstantGate", "LabelMargin", "Margin", "PooledLinear", "masked_mean"],
+    "policies.gates": [
+        *("Certainty", "ConstantGate", "DistanceFrom", "LabelMargin", "Margin", "Patience"),
+        *("PooledLinear", "SemanticGate", "masked_mean"),
+    ],
     "policies.heads": ["TokenHead"],
     "policies.policy": ["Policy"],
-    "policies.rules": ["Chain", "Exit", "Loop", "Route", "Skip"],
+    "policies.rules": ["Chain", "Exit", "Loop", "Parallel", "Route", "Skip", "Weights"],
+    "training.checkpoint": ["Checkpoints"],
     "runtime.model": ["CompiledModel", "load"],
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}

@@ -1,22 +1,29 @@
-"""`compile`, and the dense baseline that a compiled model is measured against."""
+"""`compile`, `train`, and the dense baseline that a compiled model is measured against."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from depthc.backends.target import Target
-from depthc.errors import ArtifactError, CaptureError, PolicyError
+from depthc.errors import ArtifactError, CaptureError, PolicyError, TrainingError
+from depthc.evaluation.data import Columns, read_examples
 from depthc.fitting.budget import Budget
 from depthc.fitting.fit import fit
+from depthc.fitting.presets import METHODS
+from depthc.fitting.recipe import Recipe, check_choice
+from depthc.fitting.split import split_for_training
+from depthc.fitting.subject import Subject
+from depthc.fitting.train import Training
 from depthc.packaging import package
 from depthc.passes.pipeline import apply_policy
 from depthc.policies.policy import Policy
 from depthc.progress import working
 from depthc.runtime.model import CompiledModel
 from depthc.sources import Model, SourceModel
+from depthc.training.checkpoint import Checkpoints
 
 
 @torch.inference_mode(False)  # Fitting needs gradients, whatever mode the caller is in.
@@ -46,7 +53,7 @@ def compile(
     """
     wanted = Target(target, precision, threads)
     budget = policy if isinstance(policy, Budget) else None
-    given = Policy() if budget else Policy.of(policy)
+    given = budget.earlier if budget else Policy.of(policy)
     source = SourceModel.of(model, processor, needs_text=budget is not None)
     if given.fingerprint not in (None, source.fingerprint):
         raise PolicyError(
@@ -57,10 +64,61 @@ def compile(
     with working("Capturing the model"):
         program = source.capture(example_inputs, stack)
     if budget:
-        fitted = fit(budget, program, source.encoder(program), source.classifier(program), wanted)
-        return package(fitted.build, fitted.policy, source, {"budget": fitted.findings})
+        fitted = fit(budget, Subject.of(source, program, "Budget"), wanted)
+        fast = package(fitted.build, fitted.policy, source, {"budget": fitted.findings})
+        budget.checkpoints.finish()
+        return fast
     with working("Compiling"):
         return package(wanted.build(apply_policy(program, given)), given, source, {})
+
+
+@torch.inference_mode(False)
+def train(
+    model: Model,
+    data: Any,
+    *,
+    policy: Any = None,
+    holdout: Any = None,
+    processor: Any = None,
+    target: str = "onnxruntime",
+    precision: str = "fp32",
+    stack: str | None = None,
+    threads: int | None = None,
+    checkpoints: Checkpoints | None = None,
+    text_columns: str | Sequence[str] = (),
+    label_column: str | None = None,
+    **settings: Any,
+) -> CompiledModel:
+    """Train gates, and a copy of the model with them, and compile the result.
+
+    Args:
+        model: A classifier or regressor of text: an nn.Module, a hub name or a folder.
+        data: Rows as Budget takes them. Without labels, the model's own answers are learned.
+        policy: Your own rules to train, in place of a method's.
+        holdout: The rows to measure on; by default a tenth of `data`.
+        checkpoints: Where the run saves its state. The same call resumes from it.
+        settings: method, flops, penalty, backbone, epochs, batch_size, learning_rate,
+            gate_learning_rate, warmup, pooling, gate_width, soft_gates and seed.
+
+    The other arguments are as for `compile` and `Budget`.
+    """
+    wanted, recipe = Target(target, precision, threads), Recipe.of(settings)
+    check_choice("method", recipe.method, list(METHODS))
+    if policy is not None and "method" in settings:
+        raise TrainingError("Give a method, or a policy of your own to train, not both.")
+    given = None if policy is None else Policy.of(policy)
+    columns = Columns(text_columns, label_column)
+    examples = read_examples(data, columns)
+    held_out = None if holdout is None else read_examples(holdout, columns, "holdout")
+    source = SourceModel.of(model, processor, needs_text=True)
+    with working("Capturing the model"):
+        subject = Subject.of(source, source.capture(None, stack), "train")
+    split = split_for_training(examples, held_out, subject.encoder)
+    checkpoints = checkpoints or Checkpoints()
+    fitted = Training(subject, split, recipe, given, checkpoints).run(wanted)
+    fast = package(fitted.build, fitted.policy, source, {"training": fitted.findings})
+    checkpoints.finish()
+    return fast
 
 
 def dense_baselines(

@@ -27,6 +27,10 @@ class DataError(DepthcError):
     """The data is unreadable, unclear or too small."""
 
 
+class TrainingError(DepthcError):
+    """A training run has bad settings, diverged or collapsed, or cannot use its checkpoint."""
+
+
 class InputError(DepthcError):
     """The tensors or texts given to a compiled model are not ones that it takes."""
 

@@ -9,7 +9,9 @@ from typing import Any
 
 from depthc.backends.target import Build
 from depthc.evaluation.report import write_report
+from depthc.evaluation.tasks import Regressor
 from depthc.policies.policy import Policy
+from depthc.runtime.classifier import Classifier
 from depthc.runtime.folders import copy_artifact
 from depthc.runtime.manifest import POLICY_FILE, TOKENIZER_FILE, Manifest, Source
 from depthc.runtime.model import CompiledModel
@@ -20,7 +22,7 @@ def package(
     build: Build, policy: Policy, source: SourceModel, findings: dict[str, Any]
 ) -> CompiledModel:
     program, folder = build.program, build.scratch.path
-    encoder = source.encoder(program)
+    encoder, task = source.encoder(program), source.task(program)
     manifest = Manifest(
         source=Source(
             source.name, source.fingerprint, program.origin.stack, program.origin.block_count
@@ -30,13 +32,16 @@ def package(
         signature=program.signature,
         plan=build.target.plan(program),
         program=str(program),
-        classifier=source.classifier(program),
+        classifier=task if isinstance(task, Classifier) else None,
+        regression=isinstance(task, Regressor),
         text=encoder.settings if encoder else None,
     )
     source.save_description(folder)
     if encoder is not None:
         (folder / TOKENIZER_FILE).write_text(encoder.tokenizer_json, encoding="utf-8")
-    Policy(*policy.rules, fingerprint=source.fingerprint).save(folder / POLICY_FILE)
+    Policy(*policy.rules, fingerprint=source.fingerprint, curve=policy.curve).save(
+        folder / POLICY_FILE
+    )
     write_report(folder, manifest, findings)
     manifest = manifest.write(folder)
 

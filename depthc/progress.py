@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
 from typing import TypeVar
@@ -27,3 +28,7 @@ def track(items: Collection[T], description: str) -> Iterator[T]:
 def working(description: str) -> AbstractContextManager[object]:
     """A spinner, on a terminal, for a step of unknown length."""
     return Console(stderr=True).status(description)
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr)

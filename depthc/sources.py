@@ -20,6 +20,7 @@ from depthc.compiler.capture import Conventions, capture
 from depthc.compiler.graphs import dims, results
 from depthc.compiler.program import Program
 from depthc.errors import CaptureError, summary_of
+from depthc.evaluation.tasks import Regressor, Task
 from depthc.runtime.classifier import Classifier
 from depthc.runtime.manifest import TextSettings
 from depthc.runtime.text import TEXT_INPUTS, TextEncoder
@@ -62,14 +63,7 @@ class SourceModel:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Depends on the weights' values alone, because libraries rename them over time."""
-
-        def checksum(weight: Tensor) -> int:
-            return zlib.crc32(weight.detach().to("cpu", torch.float32).contiguous().numpy().data)
-
-        return hashlib.sha256(
-            repr(sorted(map(checksum, self.module.parameters()))).encode()
-        ).hexdigest()[:32]
+        return weights_fingerprint(self.module)
 
     def capture(self, example_inputs: Mapping[str, Any] | None, stack: str | None) -> Program:
         example = self._example() if example_inputs is None else example_inputs
@@ -89,14 +83,16 @@ class SourceModel:
         settings = TextSettings(limit, pad_id, self.processor.truncation_side)
         return TextEncoder(tokenizer.to_str(), settings, signature)
 
-    def classifier(self, program: Program) -> Classifier | None:
-        """None unless the model gives one score for each class, and nothing else."""
+    def task(self, program: Program) -> Task | None:
+        """None unless the model gives one number, or one score for each class, and nothing else."""
         shapes = [dims(node) for node in results(program.head.piece.graph)]
         problem = getattr(self.config, "problem_type", None)
-        if len(shapes) != 1 or len(shapes[0]) != 2 or problem == "regression":
+        if len(shapes) != 1 or len(shapes[0]) != 2:
             return None
         classes, multi_label = shapes[0][1], problem == "multi_label_classification"
-        if not isinstance(classes, int) or (classes < 2 and not multi_label):
+        if classes == 1 and not multi_label:
+            return Regressor()
+        if not isinstance(classes, int) or problem == "regression":
             return None
         names = getattr(self.config, "id2label", None) or {}
         return Classifier([str(names.get(i, i)) for i in range(classes)], multi_label)
@@ -155,6 +151,16 @@ class SourceModel:
         if getattr(self.config, "type_vocab_size", 0) > 1:
             example["token_type_ids"] = torch.zeros_like(ids)
         return example
+
+
+def weights_fingerprint(*modules: nn.Module) -> str:
+    """Depends on the weights' values alone, because libraries rename them over time."""
+
+    def checksum(weight: Tensor) -> int:
+        return zlib.crc32(weight.detach().to("cpu", torch.float32).contiguous().numpy().data)
+
+    checksums = sorted(checksum(weight) for module in modules for weight in module.parameters())
+    return hashlib.sha256(repr(checksums).encode()).hexdigest()[:32]
 
 
 def _load_model(name: str) -> nn.Module:

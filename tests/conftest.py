@@ -19,6 +19,12 @@ def gated():
     return depthc.compile(models.model("bert"), policy, processor=sentiment.tokenizer())
 
 
+@pytest.fixture(autouse=True)
+def private_cache(monkeypatch, tmp_path):
+    """Keeps checkpoints out of the user's cache."""
+    monkeypatch.setattr("platformdirs.user_cache_path", lambda name: tmp_path / "cache")
+
+
 @pytest.fixture
 def any_speed(monkeypatch):
     """Takes the clock out of Budget's choice: tests must not depend on timing."""

@@ -1,6 +1,7 @@
 """A small BERT, trained here on a made-up task with easy and hard rows, so that depth can go."""
 
 import functools
+import json
 import random
 
 import torch
@@ -34,14 +35,18 @@ def texts(count, seed):
     return [row["text"] for row in rows(count, seed)]
 
 
+def write_rows(path, made):
+    path.write_text("\n".join(map(json.dumps, made)))
+    return path
+
+
 def encode(batch):
     return tokenizer()(batch, padding=True, return_tensors="pt")
 
 
-@functools.cache
-def model():
+def untrained(**changes):
     torch.manual_seed(0)
-    config = hf.BertConfig(
+    settings = dict(  # noqa: C408
         vocab_size=len(WORDS),
         hidden_size=64,
         num_hidden_layers=DEPTH,
@@ -51,7 +56,12 @@ def model():
         id2label=dict(enumerate(LABELS)),
         initializer_range=0.05,
     )
-    bert = hf.BertForSequenceClassification(config).eval()
+    return hf.BertForSequenceClassification(hf.BertConfig(**settings | changes)).eval()
+
+
+@functools.cache
+def model():
+    bert = untrained()
     optimizer = torch.optim.Adam(bert.parameters(), 5e-4)
     for step in range(120):
         batch = rows(16, seed=1000 + step)
@@ -60,3 +70,13 @@ def model():
         optimizer.step()
         optimizer.zero_grad()
     return bert
+
+
+@functools.cache
+def regressor():
+    """The same model, answering with a rating around 2.5."""
+    rater, own = untrained(id2label={0: "rating"}), model().state_dict()
+    own["classifier.weight"] = own["classifier.weight"].diff(dim=0) / 4
+    own["classifier.bias"] = own["classifier.bias"].diff() / 4 + 2.5
+    rater.load_state_dict(own)
+    return rater

@@ -25,17 +25,35 @@ def show_plan(
     table = _table("step", "blocks", "MFLOPs", "gate MFLOPs")
     for step in plan:
         work, gate = (cost.at(tokens, tokens) / 1e6 for cost in (step.cost, step.gate_cost))
-        table.add_row(
-            step.op, format_blocks(step.blocks), f"{work:,.3f}", f"{gate:,.3f}" * (gate > 0)
-        )
+        blocks = f"{format_blocks(step.blocks)} {step.part or ''}".strip()
+        table.add_row(step.op, blocks, f"{work:,.3f}", f"{gate:,.3f}" * (gate > 0))
     _show(table)
 
 
 def show_report(report: Mapping[str, Any]) -> None:
     print(report["program"])
     print(f"{report['precision']} on {report['target']}")
-    for line in report.get("budget", {}).get("summary", ()):
+    for line in _findings(report).get("summary", ()):
         print(line)
+
+
+def show_curve(report: Mapping[str, Any]) -> None:
+    findings = _findings(report)
+    if not findings.get("curve"):
+        return
+    metric = [findings["holdout"]["metric"]] if "metric" in findings["holdout"] else []
+    table = _table("point", "blocks", "agreement", *metric, "")
+    for point in findings["curve"]:
+        shares = [f"{point[name]:.2%}" for name in ("agreement", "score") if name in point]
+        notes = [name for name in ("tuned", "passed") if point[name]]
+        notes += ["chosen"] * (point["point"] == findings["point"])
+        table.add_row(str(point["point"]), f"{point['mean_blocks']:.2f}", *shares, ", ".join(notes))
+    print("Its curve, on the holdout. Compile another point with --policy DIR --point N.")
+    _show(table)
+
+
+def _findings(report: Mapping[str, Any]) -> Mapping[str, Any]:
+    return report.get("budget") or report.get("training") or {}
 
 
 def show_bench(results: Mapping[str, Any]) -> None:
@@ -53,8 +71,8 @@ def show_bench(results: Mapping[str, Any]) -> None:
     add("peak memory, MB", results["peak_memory_bytes"], lambda size: f"{size / 1e6:,.0f}")
     if quality:
         add("agreement", quality, lambda q: f"{q['agreement']:.2%}")
-        if "metric" in quality["dense"]:
-            add(quality["dense"]["metric"], quality, lambda q: f"{q['score']:.2%}")
+        for metric in quality["dense"].get("scores", ()):
+            add(metric, {name: q["scores"][metric] for name, q in quality.items()}, "{:.2%}".format)
     for timing in results["latency"]:
         table.add_section()
         batch = f"batch {timing['batch_size']}"

@@ -1,4 +1,4 @@
-"""The commands and their options."""
+"""The entry point, and the commands that read an artifact."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from depthc.cli import making
+from depthc.cli.options import Artifact, LabelColumn, Stack, TextColumns, Threads
 from depthc.errors import DepthcError
 
 app = typer.Typer(
@@ -20,80 +22,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Artifact = Annotated[Path, Argument(metavar="DIR", help="A compiled artifact.")]
-TextColumns = Annotated[
-    list[str] | None, Option("--text-column", help="The column of text; twice for a pair.")
-]
-LabelColumn = Annotated[str | None, Option(help="The column of labels.")]
-Threads = Annotated[int | None, Option(min=1, help="Threads to run on; by default, all cores.")]
-Stack = Annotated[str | None, Option(help="Which list of blocks, if the model has several.")]
+app.command("compile")(making.compile_command)
+app.command("train")(making.train_command)
 
 _RUN_WINDOW = 512  # Rows that are sorted into batches, and printed, together.
-
-
-@app.command("compile")
-def compile_command(
-    model: Annotated[str, Argument(metavar="MODEL", help="A hub name or a folder.")],
-    output: Annotated[Path, Option("--output", "-o", help="The artifact's folder.")],
-    policy: Annotated[
-        str | None, Option(help="A chain such as 0-3,5,(6-7)x2, or a policy file.")
-    ] = None,
-    data: Annotated[Path | None, Option(help="Texts to fit gates on; no labels needed.")] = None,
-    holdout: Annotated[
-        Path | None, Option(help="Texts to test the promise on; by default, part of --data.")
-    ] = None,
-    min_agreement: Annotated[
-        float | None,
-        Option(help="The share of answers that must stay the same.", show_default="0.98"),
-    ] = None,
-    max_drop: Annotated[
-        float | None, Option(help="Instead, the most the metric may fall (0.01 is one point).")
-    ] = None,
-    confidence: Annotated[
-        float | None, Option(help="How sure the promise must be.", show_default="0.95")
-    ] = None,
-    batch_size: Annotated[
-        int | None, Option(min=1, help="The batch size to be faster at.", show_default="1")
-    ] = None,
-    precision: Annotated[str, Option(help="fp32 or int8.")] = "fp32",
-    target: Annotated[str, Option(help="onnxruntime or torch.")] = "onnxruntime",
-    threads: Threads = None,
-    stack: Stack = None,
-    text_columns: TextColumns = None,
-    label_column: LabelColumn = None,
-) -> None:
-    """Fit gates to --data, or apply a --policy, and write an ONNX artifact."""
-    from depthc.runtime.folders import check_replaceable
-
-    settings = {
-        "holdout": holdout,
-        "min_agreement": min_agreement,
-        "max_drop": max_drop,
-        "confidence": confidence,
-        "batch_size": batch_size,
-        "text_columns": text_columns,
-        "label_column": label_column,
-    }
-    fitting = {name: item for name, item in settings.items() if item is not None}
-    if data is not None and policy is not None:
-        raise DepthcError("Give --data to fit a policy, or --policy to apply one, not both.")
-    if data is None and fitting:
-        option = next(iter(fitting)).replace("_", "-").removesuffix("s")
-        raise DepthcError(f"--{option} applies to fitting, which needs --data.")
-    if min_agreement is not None and max_drop is not None:
-        raise DepthcError("Give --min-agreement or --max-drop, not both.")
-    check_replaceable(output)
-
-    from depthc import api
-    from depthc.cli import display
-
-    chosen = policy if data is None else api.Budget(data, **fitting)  # type: ignore[arg-type]
-    fast = api.compile(
-        model, chosen, target=target, precision=precision, stack=stack, threads=threads
-    )
-    fast.save(output)
-    display.show_report(fast.report)
-    print(f"Saved to {output}")
 
 
 @app.command("run")
@@ -186,7 +118,9 @@ def inspect_command(
         display.show_plan(
             origin.stack, origin.block_count, manifest.signature, manifest.plan, tokens
         )
-        display.show_report(json.loads((folder / REPORT_FILE).read_bytes()))
+        report = json.loads((folder / REPORT_FILE).read_bytes())
+        display.show_report(report)
+        display.show_curve(report)
         return
 
     from depthc.backends.target import Target

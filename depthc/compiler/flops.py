@@ -41,9 +41,9 @@ def plan_of(program: Program, packed: bool) -> list[Step]:
         kind = type(op).__name__.lower()
         if isinstance(op, ops.SpanControl):
             span = sum((cost(block.piece) for block in op.body), Cost())
-            return Step(kind, op.blocks, span, cost(op.gate))
-        total = sum((cost(piece) for piece in op.children()), Cost())
-        return Step(kind, op.blocks, total, Cost())
+            return Step(kind, op.blocks, span, cost(op.gate), op.part)
+        total = sum((cost(piece) for piece in op.modules() if isinstance(piece, Piece)), Cost())
+        return Step(kind, op.blocks, total, Cost(), op.part)
 
     embed = Step("embed", [], piece_cost(program.embed.piece, packed=False), Cost())
     return [embed, *map(step, [*program.body, program.head])]

@@ -16,6 +16,7 @@ from depthc.compiler.padding import scramble
 from depthc.compiler.piece import HIDDEN, MASK, Piece
 from depthc.compiler.program import Program
 from depthc.compiler.tracing import Trace, trace
+from depthc.compiler.weights import piece_weights
 from depthc.errors import PolicyError, summary_of
 
 _ROWS = 3
@@ -54,14 +55,22 @@ def stream_reader(program: Program, module: nn.Module, *, scores: bool = False) 
     inputs = {HIDDEN: hidden, MASK: mask}
     piece = _piece(_Adapter(module, scores), inputs, [free, [axis for axis in free if axis == 1]])
     _check_rows_stand_alone(program, piece, hidden, mask)
+    piece.meta["source"] = module  # Training hands the piece's weights back to it.
     return piece
 
 
-def answer_reader(head: Piece, gate: nn.Module) -> Piece:
-    """A piece for `gate(answers)`, which scores what `head` gives."""
+def answer_reader(head: Piece, gate: nn.Module, history: int = 0) -> Piece:
+    """A piece for `gate(answers, *earlier)`, which scores what `head` gives."""
     answers = results(head.graph)[0]
-    example = {"answers": _random_rows(example_shape(answers))}
-    return _piece(_Adapter(gate, scores=True), example, [_free_axes(dims(answers))])
+    example = {
+        f"answers_{back}": _random_rows(example_shape(answers)) for back in range(history + 1)
+    }
+    return _piece(_Adapter(gate, scores=True), example, [_free_axes(dims(answers))] * len(example))
+
+
+def source_weights(piece: Piece) -> dict[str, Tensor]:
+    """A piece's own copies of its module's weights, under that module's names for them."""
+    return {path.removeprefix("module."): weight for path, weight in piece_weights(piece).items()}
 
 
 def _random_rows(shape: Sequence[int]) -> Tensor:
@@ -94,7 +103,7 @@ def _trace_once(adapter: _Adapter, inputs: list[Tensor], free_axes: list[list[in
     graph_key = getattr(adapter.module, "graph_key", None)
     if graph_key is None:
         return trace(adapter, inputs, free_axes)
-    key = (graph_key, adapter.scores, inputs[0].shape, str(free_axes))
+    key = (graph_key, adapter.scores, inputs[0].shape, len(inputs), str(free_axes))
     if key not in _traces:
         _traces[key] = trace(adapter, inputs, free_axes)
     return replace(_traces[key], weights=_traces[key].weights | dict(adapter.named_parameters()))

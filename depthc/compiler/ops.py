@@ -39,6 +39,8 @@ class Embed(nn.Module):
 class Op(nn.Module):
     """A step that takes a State and gives one."""
 
+    part: str | None = None  # Which half of its block the op runs; None for whole blocks.
+
     @property
     def blocks(self) -> list[int]:
         """The blocks that the op may run, by their index in the original model."""
@@ -46,13 +48,16 @@ class Op(nn.Module):
 
 
 class Block(Op):
-    """One block of the model, for every running row."""
+    """One block of the model, or one half of it, for every running row."""
 
-    def __init__(self, index: int, piece: Piece, position: int | None = None) -> None:
+    def __init__(
+        self, index: int, piece: Piece, position: int | None = None, part: str | None = None
+    ) -> None:
         super().__init__()
         self.index = index
         self.piece = piece
         self.position = position  # When set, the only position of the result that is meaningful.
+        self.part = part
 
     @property
     def blocks(self) -> list[int]:
@@ -62,6 +67,26 @@ class Block(Op):
         if len(state.rows) == 0:
             return state
         return replace(state, hidden=state.call(self.piece)[0])
+
+
+class Parallel(Op):
+    """Every block of the span reads the same stream, and their results are averaged."""
+
+    def __init__(self, span: Sequence[Block]) -> None:
+        super().__init__()
+        self.span = nn.ModuleList(span)
+
+    @property
+    def body(self) -> list[Block]:
+        return list(self.span)  # type: ignore[arg-type]
+
+    @property
+    def blocks(self) -> list[int]:
+        return [block.index for block in self.body]
+
+    def forward(self, state: State) -> State:
+        streams = torch.stack([block(state).hidden for block in self.body])
+        return replace(state, hidden=streams.mean(0))
 
 
 class Control(Op):
@@ -86,6 +111,7 @@ class SpanControl(Control):
     def __init__(self, span: Sequence[Block], gate: Piece) -> None:
         super().__init__(gate)
         self.span = nn.Sequential(*span)
+        self.part = next((block.part for block in span), None)
 
     @property
     def body(self) -> list[Block]:
@@ -133,17 +159,24 @@ class Route(SpanControl):
 
 
 class Exit(Control):
-    """A head answers, and the rows whose answer the gate scores above `threshold` leave."""
+    """A head answers, and the rows whose answer the gate scores above `threshold` leave.
 
-    def __init__(self, head: Piece, gate: Piece, threshold: float) -> None:
+    With a `history`, the gate also reads the answers of that many exits before it, latest first.
+    """
+
+    def __init__(self, head: Piece, gate: Piece, threshold: float, history: int = 0) -> None:
         super().__init__(gate)
         self.head = head
         self.threshold = threshold
+        self.history = history
 
     def decide(self, state: State) -> State:
         answers = state.call(self.head)
-        leaves = self.gate(*answers)[0] > self.threshold
-        return state.answer(answers).record(leaves).keep(~leaves)
+        earlier = [past[state.rows] for past in state.history[: self.history]]
+        leaves = self.gate(*answers, *earlier)[0] > self.threshold
+        state = state.answer(answers)
+        state = replace(state, history=(*state.answers, *state.history))
+        return state.record(leaves).keep(~leaves)
 
 
 class Watch(Op):

@@ -21,6 +21,8 @@ def describe(op: ops.Op) -> str:
     match op:
         case ops.Block():
             return _blocks([op])
+        case ops.Parallel():
+            return f"average {_blocks(op.body)} side by side"
         case ops.Skip():
             return f"skip {_blocks(op.body)} unless {_name(op.gate)} > 0"
         case ops.Loop():
@@ -35,16 +37,22 @@ def describe(op: ops.Op) -> str:
 
 
 def _lines(body: Sequence[ops.Op]) -> Iterator[str]:
-    for plain, run in itertools.groupby(body, lambda op: isinstance(op, ops.Block)):
+    for plain, run in itertools.groupby(body, _is_whole_block):
         if plain:
             yield _blocks([op for op in run if isinstance(op, ops.Block)])
         else:
             yield from map(describe, run)
 
 
+def _is_whole_block(op: ops.Op) -> bool:
+    return isinstance(op, ops.Block) and op.part is None
+
+
 def _blocks(blocks: Sequence[ops.Block]) -> str:
     noun = "block" if len(blocks) == 1 else "blocks"
     text = f"{noun} {format_blocks([block.index for block in blocks])}"
+    if blocks and blocks[-1].part is not None:
+        text += f" {blocks[-1].part}"
     if blocks and blocks[-1].position is not None:
         text += f" (ending on position {blocks[-1].position} only)"
     return text

@@ -144,7 +144,7 @@ def _split(
     readers = [node for node in calls[0] if not first_inputs.isdisjoint(node.all_input_nodes)]
     carried = descendants(graph, readers)
     flow = [node for node in graph.nodes if node in carried]
-    cuts = [node for node in _bottlenecks(flow) if dims(node) == shape]
+    cuts = [node for node in bottlenecks(flow) if dims(node) == shape]
 
     ends = []
     for index, (call, following) in enumerate(itertools.pairwise(calls)):
@@ -169,7 +169,7 @@ def _split(
     return Stack(name, [entries[0], *ends], carried, sum(value(m).numel() for m in matrices))
 
 
-def _bottlenecks(flow: list[fx.Node]) -> list[fx.Node]:
+def bottlenecks(flow: list[fx.Node]) -> list[fx.Node]:
     """The nodes that everything after them in the flow passes through."""
     position = {node: index for index, node in enumerate(flow)}
     found, furthest_use = [], 0

@@ -20,6 +20,7 @@ class State:
     row_axes: Mapping[str, int | None]
     answers: tuple[Tensor, ...] = ()  # The model's outputs, for the whole batch.
     route: tuple[Tensor, ...] = ()  # For each control op so far, its count for every row.
+    history: tuple[Tensor, ...] = ()  # `answers` as each exit left it, latest first.
     watched: tuple[Tensor, ...] = ()
 
     def read(self, name: str) -> Tensor:

@@ -15,7 +15,7 @@ from depthc.errors import ProgramError
 
 MAX_TURNS = 64
 
-_BODY_OPS = (ops.Block, ops.Skip, ops.Loop, ops.Route, ops.Exit, ops.Watch)
+_BODY_OPS = (ops.Block, ops.Parallel, ops.Skip, ops.Loop, ops.Route, ops.Exit, ops.Watch)
 
 
 def verify(program: Program) -> Program:
@@ -37,7 +37,7 @@ def _problems(
     if isinstance(op, ops.SpanControl):
         yield from _span_problems(op)
     if isinstance(op, ops.Exit):
-        yield from _exit_problems(program, op)
+        yield from _exit_problems(program, op, before)
     if isinstance(op, ops.Watch) and any(isinstance(other, ops.Exit) for other in before):
         yield "a watch needs every row, so it may not follow an exit"
 
@@ -52,7 +52,7 @@ def _unknown_inputs(program: Program, op: ops.Op) -> Iterator[str]:
 
 
 def _misplaced_narrow_blocks(op: ops.Op, after: list[ops.Op]) -> Iterator[str]:
-    blocks = op.body if isinstance(op, ops.SpanControl) else [op]
+    blocks = op.body if isinstance(op, ops.SpanControl | ops.Parallel) else [op]
     runs_last = not after and isinstance(op, ops.Block | ops.Skip)
     for block in blocks[:-1] if runs_last else blocks:
         if isinstance(block, ops.Block) and block.position is not None:
@@ -73,7 +73,10 @@ def _span_problems(op: ops.SpanControl) -> Iterator[str]:
         )
 
 
-def _exit_problems(program: Program, op: ops.Exit) -> Iterator[str]:
+def _exit_problems(program: Program, op: ops.Exit, before: list[ops.Op]) -> Iterator[str]:
+    earlier = sum(isinstance(other, ops.Exit) for other in before)
+    if op.history > earlier:
+        yield f"its history is {op.history}, and the exits before it number {earlier}"
     if _shapes(op.head) != _shapes(program.head.piece):
         yield f"the head gives {_shown(op.head)}; the model gives {_shown(program.head.piece)}"
     yield from _score_problems(op.gate)

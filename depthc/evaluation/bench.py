@@ -15,6 +15,7 @@ from depthc.evaluation.memory import peak_memory
 from depthc.evaluation.promise import Promise, Reference
 from depthc.evaluation.report import environment
 from depthc.evaluation.running import mean_blocks, run_rows, sample_rows, time_rows, work_done
+from depthc.evaluation.tasks import task_of
 from depthc.runtime.manifest import MODEL_FILE
 from depthc.runtime.model import CompiledModel
 from depthc.runtime.text import Tokens
@@ -38,9 +39,10 @@ class Bench:
         self.fast = fast
         self.load = load
         self.rows = fast.encoder.encode([example.text for example in examples])
-        classifier = fast.manifest.classifier
-        labelled = classifier is not None and has_labels(examples)
-        self.truth = read_labels(examples, classifier) if classifier and labelled else None
+        self.task = task_of(fast.manifest)
+        self.truth = (
+            read_labels(examples, self.task) if self.task and has_labels(examples) else None
+        )
 
     def against(self, dense: CompiledModel, original: CompiledModel) -> dict[str, Any]:
         """`dense` is the model to beat. `original` gives the answers to agree with."""
@@ -71,15 +73,16 @@ class Bench:
     def _quality(
         self, outputs: dict[str, dict[str, np.ndarray]], expected: dict[str, np.ndarray]
     ) -> dict[str, Any]:
-        classifier = self.fast.manifest.classifier
-        if classifier is None:
+        if self.task is None:
             return {"quality": None, "promise": None}
         (logits,) = self.fast.manifest.signature.outputs
-        reference = Reference(classifier, classifier.decide(expected[logits]), self.truth)
-        answers = {name: classifier.decide(found[logits]) for name, found in outputs.items()}
+        budget = self.fast.report.get("budget")
+        promise = Promise(**budget["promise"]) if budget else None
+        metric = promise.metric if promise else None
+        reference = Reference(self.task, self.task.decide(expected[logits]), self.truth, metric)
+        answers = {name: self.task.decide(found[logits]) for name, found in outputs.items()}
         checked = None
-        if "budget" in self.fast.report:
-            promise = Promise(**self.fast.report["budget"]["promise"])
+        if promise is not None:
             verdict = promise.verdict(reference, answers["compiled"])
             checked = {"statement": str(promise), "verdict": verdict}
         quality = {name: reference.measure(found) for name, found in answers.items()}

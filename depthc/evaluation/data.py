@@ -27,7 +27,7 @@ class Example:
 class Columns:
     """The user's own choice of columns, for data that leaves it unclear."""
 
-    text: Sequence[str] = ()
+    text: str | Sequence[str] = ()
     label: str | None = None
 
 
@@ -86,7 +86,8 @@ def _choose_columns(
     rows: list[dict[str, Any]], columns: Columns, name: str
 ) -> tuple[list[str], str | None]:
     present = list(dict.fromkeys(key for row in rows for key in row))
-    chosen = [_normal(column) for column in columns.text]
+    named = [columns.text] if isinstance(columns.text, str) else columns.text
+    chosen = [_normal(column) for column in named]
     label = _normal(columns.label) if columns.label else None
     for column in [*chosen, *filter(None, [label])]:
         if column not in present:

@@ -1,7 +1,8 @@
-"""Matches the labels in the user's data to the model's classes."""
+"""Matches the labels in the user's data to the model's answers."""
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from depthc.errors import DataError
 from depthc.evaluation.data import Example
+from depthc.evaluation.tasks import Regressor, Task
 from depthc.runtime.classifier import Classifier
 
 
@@ -17,7 +19,27 @@ def has_labels(examples: Sequence[Example]) -> bool:
     return any(example.label not in (None, "") for example in examples)
 
 
-def read_labels(examples: Sequence[Example], classifier: Classifier) -> np.ndarray:
+def read_labels(examples: Sequence[Example], task: Task) -> np.ndarray:
+    """The labels in the form of `task.decide`'s answers."""
+    if isinstance(task, Regressor):
+        return np.array([[_number(example)] for example in examples], np.float32)
+    return _classes(examples, task)
+
+
+def _number(example: Example) -> float:
+    try:
+        number = float(str(example.label).replace(",", "."))
+    except ValueError:
+        number = math.nan
+    if not abs(number) <= np.finfo(np.float32).max:
+        raise DataError(
+            f"{example.place}: the label is {example.label!r}; expected a number, because the "
+            "model has one output."
+        )
+    return number
+
+
+def _classes(examples: Sequence[Example], classifier: Classifier) -> np.ndarray:
     """The labels as bools, [rows, classes]. A label is a class's name, in any case, or its index.
 
     A multi-label row is a list of those, or one 0 or 1 for every class.

@@ -1,6 +1,6 @@
 """A promise about quality, and the statistical test of it.
 
-Answers are bools shaped [rows, classes], as `Classifier.decide` gives them.
+Answers are as a task's `decide` gives them: bools shaped [rows, classes], or numbers [rows, 1].
 """
 
 from __future__ import annotations
@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from depthc.runtime.classifier import Classifier
+from depthc.evaluation.metrics import METRICS, choose_metric, metrics_of
+from depthc.evaluation.tasks import Regressor, Task, changed
 
-_BOOTSTRAP_DRAWS = 20_000
+# Equal rows share a weight. Where all rows differ, as in a regression, there are fewer draws.
+_BOOTSTRAP_WEIGHTS, _BOOTSTRAP_DRAWS = 4_000_000, (1_000, 20_000)
 # A class may change this many times as often as the rows at large before it counts as lost.
 _CLASS_ALLOWANCE = 2
 _CLASS_SIGNIFICANCE = 0.05
@@ -24,25 +26,18 @@ _CLASS_SIGNIFICANCE = 0.05
 class Reference:
     """What a candidate's answers are held against."""
 
-    classifier: Classifier
+    task: Task
     original: np.ndarray
     truth: np.ndarray | None = None
-
-    @property
-    def metric_name(self) -> str:
-        return "micro_f1" if self.classifier.multi_label else "accuracy"
+    metric: str | None = None  # By default, the task's usual one.
 
     def changed(self, answers: np.ndarray) -> np.ndarray:
-        """For each row, whether its label, or any of its labels, differs from the original's."""
-        return (answers != self.original).any(axis=1)
-
-    def metric_terms(self, answers: np.ndarray) -> np.ndarray:
-        """[rows, 2]. The ratio of their sums is micro-F1, which with one label is accuracy."""
-        assert self.truth is not None
-        return np.stack([2 * (answers & self.truth).sum(1), answers.sum(1) + self.truth.sum(1)], 1)
+        return changed(self.task, self.original, answers)
 
     def class_changes(self, answers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each class, the rows that lost it, and the rows that the original gave it."""
+        if isinstance(self.task, Regressor):
+            return np.zeros(0, int), np.zeros(0, int)
         return (self.original & ~answers).sum(0), self.original.sum(0)
 
     def measure(self, answers: np.ndarray) -> dict[str, Any]:
@@ -52,13 +47,17 @@ class Reference:
             "agreement": 1 - float(self.changed(answers).mean()),
             "classes": [
                 {"label": label, "rows": size, "agreement": 1 - gone / size if size else None}
-                for label, gone, size in zip(self.classifier.labels, lost, sizes, strict=True)
+                for label, gone, size in zip(self.task.labels, lost, sizes, strict=True)
             ],
         }
         if self.truth is not None:
-            ours, theirs = (_ratio(self.metric_terms(a).sum(0)) for a in (answers, self.original))
-            found |= {"metric": self.metric_name, "score": float(ours)}
-            found |= {"original_score": float(theirs), "drop": float(theirs - ours)}
+            ours, theirs = (
+                {name: METRICS[name](side, self.truth) for name in metrics_of(self.task)}
+                for side in (answers, self.original)
+            )
+            name = choose_metric(self.task, self.metric)
+            found |= {"metric": name, "score": ours[name], "original_score": theirs[name]}
+            found |= {"drop": theirs[name] - ours[name], "scores": ours, "original_scores": theirs}
         return found
 
 
@@ -69,6 +68,7 @@ class Promise:
     min_agreement: float | None
     max_drop: float | None
     confidence: float
+    metric: str | None = None
 
     @property
     def allowance(self) -> float:
@@ -83,7 +83,8 @@ class Promise:
         if self.min_agreement is not None:
             claim = f"at least {100 * self.min_agreement:g}% agreement with the original"
         else:
-            claim = f"at most {100 * self.allowance:g} points lost"
+            points = f"points of {self.metric}" if self.metric else "points"
+            claim = f"at most {100 * self.allowance:g} {points} lost"
         return f"{claim}, at {100 * self.confidence:g}% confidence"
 
     def worst_loss(self, reference: Reference, answers: np.ndarray) -> float:
@@ -101,9 +102,9 @@ class Promise:
         lost, sizes = reference.class_changes(answers)
         usual = max(self.allowance, float(reference.changed(answers).mean()))
         chance = stats.binom.sf(lost - 1, sizes, min(1.0, _CLASS_ALLOWANCE * usual))
-        if chance.min() < _CLASS_SIGNIFICANCE / max(1, int(np.count_nonzero(sizes))):
+        if chance.min(initial=1) < _CLASS_SIGNIFICANCE / max(1, int(np.count_nonzero(sizes))):
             worst = int(chance.argmin())
-            label = reference.classifier.labels[worst]
+            label = reference.task.labels[worst]
             return f"the class {label!r} lost {lost[worst]} of its {sizes[worst]} rows"
         return None
 
@@ -134,11 +135,16 @@ def _bootstrap_drops(reference: Reference, answers: np.ndarray) -> np.ndarray:
     Without that row, a few rows with no change would prove any promise. With it, and where
     changes only ever lose, the bound equals the exact binomial one.
     """
-    terms = np.hstack([reference.metric_terms(reference.original), reference.metric_terms(answers)])
-    kinds, counts = np.unique(np.vstack([terms, [2, 2, 0, 2]]), axis=0, return_counts=True)
-    sums = np.random.default_rng(0).dirichlet(counts, _BOOTSTRAP_DRAWS) @ kinds
-    return _ratio(sums[:, :2]) - _ratio(sums[:, 2:])
-
-
-def _ratio(sums: np.ndarray) -> np.ndarray:
-    return sums[..., 0] / np.maximum(sums[..., 1], 1e-12)
+    assert reference.truth is not None
+    metric, truth = METRICS[choose_metric(reference.task, reference.metric)], reference.truth
+    if isinstance(reference.task, Regressor):
+        right, wrong = truth.max(0), truth.mean(0)
+    else:
+        right = np.arange(truth.shape[1]) == truth.shape[1] - 1
+        wrong = ~right if truth.shape[1] == 1 else right[::-1]
+    sides = [np.vstack([reference.original, right]), np.vstack([answers, wrong])]
+    terms = np.hstack([metric.terms(side, np.vstack([truth, right])) for side in sides])
+    kinds, counts = np.unique(terms, axis=0, return_counts=True)
+    draws = int(np.clip(_BOOTSTRAP_WEIGHTS // len(kinds), *_BOOTSTRAP_DRAWS))
+    theirs, ours = np.split(np.random.default_rng(0).dirichlet(counts, draws) @ kinds, 2, axis=1)
+    return metric.of_sums(theirs) - metric.of_sums(ours)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from depthc.errors import DataError, PolicyError
 from depthc.evaluation.data import Columns, read_examples
 from depthc.evaluation.labels import has_labels
 from depthc.evaluation.promise import Promise
+from depthc.policies.policy import Policy
+from depthc.training.checkpoint import Checkpoints
 
 
 class Budget:
@@ -22,7 +25,10 @@ class Budget:
         max_drop: In its place, the most that the metric may fall: 0.01 is one point. Needs
             labels on the holdout.
         confidence: The chance that a promise which passes the test is true is at least this.
-        tune: Must be False: the backbone stays frozen.
+        metric: What `max_drop` is a fall in; by default accuracy, micro_f1 or pearson.
+        tune: Also train a copy of the backbone together with the exits. Uses labels if given.
+        curve: An earlier fit's artifact or policy. Nothing is fitted: its points are tested.
+        checkpoints: Where tuning saves its state.
         batch_size: The batch size at which the result must be faster than the dense model.
         text_columns, label_column: For data whose columns are unclear.
     """
@@ -35,18 +41,26 @@ class Budget:
         min_agreement: float = 0.98,
         max_drop: float | None = None,
         confidence: float = 0.95,
+        metric: str | None = None,
         tune: bool = False,
+        curve: Any = None,
+        checkpoints: Checkpoints | None = None,
         batch_size: int = 1,
         text_columns: str | Sequence[str] = (),
         label_column: str | None = None,
     ) -> None:
-        if tune:
-            raise PolicyError("tune=True is not supported: Budget keeps the backbone frozen.")
+        if tune and curve is not None:
+            raise PolicyError("A curve is fitted already. Give it or tune, not both.")
+        if metric is not None and max_drop is None:
+            raise PolicyError("A metric says what max_drop is a fall in; give max_drop too.")
+        self.tune = tune
+        self.checkpoints = checkpoints or Checkpoints()
+        self.earlier = Policy() if curve is None else Policy.of(curve).at(0)
+        self.curve = self.earlier.curve
         if not isinstance(batch_size, int) or batch_size < 1:
             raise PolicyError(f"batch_size must be 1 or more; found {batch_size!r}.")
         self.batch_size = batch_size
-        self.promise = _promise(min_agreement, max_drop, confidence)
-        text_columns = [text_columns] if isinstance(text_columns, str) else text_columns
+        self.promise = replace(_promise(min_agreement, max_drop, confidence), metric=metric)
         columns = Columns(text_columns, label_column)
         self.data = read_examples(data, columns)
         self.holdout = None if holdout is None else read_examples(holdout, columns, "holdout")

@@ -2,33 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from typing import Any
 
-import numpy as np
-
-from depthc.backends.target import Build
 from depthc.evaluation.promise import Promise, Reference
 from depthc.evaluation.report import environment
 from depthc.fitting.budget import Budget
+from depthc.fitting.outcome import Outcome
+from depthc.fitting.probing import Probe
 from depthc.fitting.split import Split, roomy_holdout
-from depthc.policies.policy import Policy
+from depthc.policies.curve import Curve
+from depthc.policies.rules import Rule, Weights
 
 _ROWS_TO_JUDGE_A_CLASS = 10
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """A build, and how it did on the holdout."""
-
-    build: Build
-    policy: Policy
-    answers: np.ndarray
-    mean_blocks: float
-    flops_share: float
-    speedup: float | None = None
-    dense_because: str | None = None
 
 
 def describe(
@@ -38,9 +25,8 @@ def describe(
     found = {
         "promise": asdict(promise),
         "test": "exact binomial" if promise.max_drop is None else "approximate paired bootstrap",
-        "fit_rows": len(split.fit),
-        "repeated_rows": split.repeats,
-        "truncated_rows": sum(tokens.truncated for _, tokens in split.fit + split.holdout),
+        **row_counts(split),
+        "tuned": _is_tuned(outcome.policy.rules),
         "holdout": reference.measure(outcome.answers),
         "worst_loss": promise.worst_loss(reference, outcome.answers),
         "mean_blocks": outcome.mean_blocks,
@@ -54,22 +40,67 @@ def describe(
     return found | {"summary": list(_summary(found, promise, block_count))}
 
 
+def describe_curve(
+    curve: Curve, probe: Probe, reference: Reference, passed: int = 0
+) -> list[dict[str, Any]]:
+    """Each point on the holdout. The first `passed` of them prove the promise."""
+    described = []
+    for index, point in enumerate(curve.points):
+        measured = reference.measure(reference.task.decide(probe.logits(point)))
+        described.append(
+            {"point": index, "mean_blocks": probe.mean_blocks(point)}
+            | {name: measured[name] for name in ("agreement", "score") if name in measured}
+            | {"tuned": _is_tuned(point.family.fixed), "passed": index < passed}
+        )
+    return described
+
+
+def row_counts(split: Split) -> dict[str, int]:
+    return {
+        "fit_rows": len(split.fit),
+        "repeated_rows": split.repeats,
+        "truncated_rows": sum(tokens.truncated for _, tokens in split.fit + split.holdout),
+    }
+
+
+def work_text(found: dict[str, Any], block_count: int) -> str:
+    blocks, flops = found["mean_blocks"], found["flops_share"]
+    return f"A row runs {blocks:.2f} of {block_count} blocks and {flops:.0%} of the FLOPs"
+
+
+def quality_text(holdout: dict[str, Any]) -> str:
+    text = f"{holdout['agreement']:.2%} agreement"
+    if "metric" in holdout:
+        text += f", {holdout['metric']} {holdout['score']:.2%}"
+        text += f" against the original's {holdout['original_score']:.2%}"
+    return text
+
+
+def data_notes(found: dict[str, Any]) -> Iterator[str]:
+    if found["repeated_rows"]:
+        yield f"{found['repeated_rows']:,} repeated rows were counted once."
+    if found["truncated_rows"]:
+        yield f"{found['truncated_rows']:,} texts were cut to the model's limit."
+
+
+def _is_tuned(rules: Sequence[Rule]) -> bool:
+    return any(isinstance(rule, Weights) for rule in rules)
+
+
 def _summary(found: dict[str, Any], promise: Promise, block_count: int) -> Iterator[str]:
     holdout = found["holdout"]
     if found["dense_because"]:
         yield f"This is the dense model, because {found['dense_because']}."
     else:
         yield (
-            f"A row runs {found['mean_blocks']:.2f} of {block_count} blocks and "
-            f"{found['flops_share']:.0%} of the FLOPs: {found['speedup']:.2f}x the dense speed at "
+            f"{work_text(found, block_count)}: {found['speedup']:.2f}x the dense speed at "
             f"batch {found['batch_size']}, in a short timing."
         )
+    if found["tuned"]:
+        yield "The blocks' weights are tuned copies of the original's."
     yield f"Promise: {promise} ({found['test']} test). It covers inputs like the holdout."
-    measured = f"{holdout['agreement']:.2%} agreement"
-    if "metric" in holdout:
-        measured += f", {holdout['metric']} {holdout['score']:.2%}"
-        measured += f" against the original's {holdout['original_score']:.2%}"
-    yield f"Fitted on {found['fit_rows']:,} rows. On {holdout['rows']:,} others: {measured}."
+    fitted = f"Fitted on {found['fit_rows']:,} rows" if found["fit_rows"] else "Fitted earlier"
+    yield f"{fitted}. On {holdout['rows']:,} others: {quality_text(holdout)}."
     if holdout["rows"] < 0.9 * roomy_holdout(promise) and promise.confidence > 0.5:
         yield (
             f"A holdout this small proves the promise only if very few answers change. About "
@@ -78,7 +109,4 @@ def _summary(found: dict[str, Any], promise: Promise, block_count: int) -> Itera
     scarce = [c["label"] for c in holdout["classes"] if c["rows"] < _ROWS_TO_JUDGE_A_CLASS]
     if scarce:
         yield f"Too few held-out rows to judge {len(scarce)} of the classes, such as {scarce[:5]}."
-    if found["repeated_rows"]:
-        yield f"{found['repeated_rows']:,} repeated rows were counted once."
-    if found["truncated_rows"]:
-        yield f"{found['truncated_rows']:,} texts were cut to the model's limit."
+    yield from data_notes(found)

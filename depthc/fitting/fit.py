@@ -1,28 +1,25 @@
-"""Budget from end to end: propose candidates, test them, and confirm the winner as built."""
+"""Budget from end to end: propose a curve, test its points, and confirm the winner as built."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
-from depthc.backends.target import Build, Target
-from depthc.compiler.graphs import dims
-from depthc.compiler.program import Program
-from depthc.errors import PolicyError
-from depthc.evaluation.labels import read_labels
+from depthc.backends.target import Target
+from depthc.evaluation.labels import has_labels, read_labels
+from depthc.evaluation.metrics import choose_metric
 from depthc.evaluation.promise import Reference
-from depthc.evaluation.running import mean_blocks, run_rows, sample_rows, time_rows, work_done
+from depthc.evaluation.running import sample_rows, time_rows
 from depthc.fitting.budget import Budget
-from depthc.fitting.findings import Outcome, describe
+from depthc.fitting.findings import describe, describe_curve
+from depthc.fitting.outcome import Fitted, Outcome, build_policy, measure
 from depthc.fitting.probing import Probe
 from depthc.fitting.proposal import propose
 from depthc.fitting.selection import passing_prefix
 from depthc.fitting.split import split_rows
-from depthc.passes.pipeline import apply_policy
+from depthc.fitting.subject import Subject
+from depthc.policies.curve import Curve
 from depthc.policies.policy import Policy
-from depthc.progress import working
-from depthc.runtime.classifier import Classifier
-from depthc.runtime.text import TextEncoder, Tokens
+from depthc.runtime.text import Tokens
 from depthc.runtime.timer import speedup
 
 # A smaller measured gain is within the noise of timing, and not worth a changed answer.
@@ -32,52 +29,29 @@ _TIMED_ROWS = 64
 _TIMED_ROUNDS = 2
 
 
-@dataclass(frozen=True)
-class Fitted:
-    build: Build
-    policy: Policy
-    findings: dict[str, Any]
-
-
-def fit(
-    budget: Budget,
-    captured: Program,
-    encoder: TextEncoder | None,
-    classifier: Classifier | None,
-    target: Target,
-) -> Fitted:
-    encoder, classifier = _text_classifier(captured, encoder, classifier)
-    promise, split = budget.promise, split_rows(budget, encoder)
+def fit(budget: Budget, subject: Subject, target: Target) -> Fitted:
+    promise, task = budget.promise, subject.task
+    choose_metric(task, promise.metric)
+    split = split_rows(budget, subject.encoder)
     examples, rows = map(list, zip(*split.holdout, strict=True))
-    truth = None if promise.max_drop is None else read_labels(examples, classifier)
+    reads_labels = promise.max_drop is not None or (budget.tune and has_labels(examples))
+    truth = read_labels(examples, task) if reads_labels else None
 
-    proposal = propose(captured, encoder, classifier, split.fit, promise)
-    split = replace(split, fit=split.fit[: proposal.rows_used])
-    probe = Probe(captured, proposal.candidates[0].family, target, encoder, rows)
-    reference = Reference(classifier, classifier.decide(probe.original), truth)
-    passed, stopped = passing_prefix(
-        proposal.candidates, lambda c: classifier.decide(probe.logits(c)), promise, reference
-    )
-    judge = _Judge(budget, captured, encoder, rows, reference)
-    outcome = judge.best([candidate.policy for candidate in passed], stopped, target)
+    if (curve := budget.curve) is None:
+        proposal = propose(subject, split.fit, budget)
+        curve = Curve(proposal.points, split.data_digest, split.held_out_of_data)
+        split = replace(split, fit=split.fit[: proposal.rows_used])
+    probe = Probe(subject, target, rows)
+    answers = [task.decide(probe.logits(point)) for point in curve.points]
+    reference = Reference(task, task.decide(probe.original), truth, promise.metric)
+    passed, stopped = passing_prefix(range(len(answers)), answers.__getitem__, promise, reference)
+    policies = [Policy(*curve.points[index].rules) for index in passed]
+    outcome = _Judge(budget, subject, rows, reference).best(policies, stopped, target)
+
     findings = describe(outcome, budget, split, reference)
-    return Fitted(outcome.build, outcome.policy, findings)
-
-
-def _text_classifier(
-    program: Program, encoder: TextEncoder | None, classifier: Classifier | None
-) -> tuple[TextEncoder, Classifier]:
-    if classifier is None or len(dims(program.embed.piece.stream)) != 3:
-        raise PolicyError(
-            "Budget fits transformer classifiers, whose one output is [rows, classes]; this "
-            f"model gives {program.signature.outputs}. A Chain or your own gates suit any model."
-        )
-    if encoder is None:
-        raise PolicyError(
-            "Budget reads text, so it needs the model's tokenizer (pass processor=), and a model "
-            "whose inputs are among input_ids, attention_mask and token_type_ids."
-        )
-    return encoder, classifier
+    findings["point"] = policies.index(outcome.policy) if outcome.policy.rules else 0
+    findings["curve"] = describe_curve(curve, probe, reference, len(passed))
+    return Fitted(outcome.build, Policy(*outcome.policy.rules, curve=curve), findings)
 
 
 @dataclass(frozen=True)
@@ -85,8 +59,7 @@ class _Judge:
     """Has the last word, from real builds: the promise must hold, and the gain must be measured."""
 
     budget: Budget
-    captured: Program
-    encoder: TextEncoder
+    subject: Subject
     rows: list[Tokens]
     reference: Reference
 
@@ -106,15 +79,15 @@ class _Judge:
 
     def _if_faster(self, gated: Outcome, target: Target) -> Outcome:
         size = self.budget.batch_size
-        dense = self._build(Policy(), target)
+        dense = build_policy(self.subject, Policy(), target)
         rows = sample_rows(self.rows, max(_TIMED_ROWS, 4 * size), size)
         engines = {"gated": gated.build.engine, "dense": dense.engine}
-        seconds = time_rows(engines, self.encoder, rows, size, _TIMED_ROUNDS)
+        seconds = time_rows(engines, self.subject.encoder, rows, size, _TIMED_ROUNDS)
         gain = speedup(seconds["dense"], seconds["gated"])["median"]
         if gain >= MIN_SPEEDUP:
             return replace(gated, speedup=gain)
         why = f"the best gates that keep the promise ran at {gain:.2f}x its speed at batch {size}"
-        outcome = self._measure(dense, Policy())
+        outcome = measure(self.subject, dense, Policy(), self.rows)
         if self.budget.promise.failure(self.reference, outcome.answers):
             return self._dense_fp32(target, why)
         return replace(outcome, dense_because=why)
@@ -123,16 +96,4 @@ class _Judge:
         return replace(self._run(Policy(), replace(target, precision="fp32")), dense_because=why)
 
     def _run(self, policy: Policy, target: Target) -> Outcome:
-        return self._measure(self._build(policy, target), policy)
-
-    def _build(self, policy: Policy, target: Target) -> Build:
-        with working("Compiling"):
-            return target.build(apply_policy(self.captured, policy))
-
-    def _measure(self, build: Build, policy: Policy) -> Outcome:
-        outputs = run_rows(build.engine, self.encoder, self.rows, "Checking the artifact")
-        answers = self.reference.classifier.decide(outputs[self.captured.signature.outputs[0]])
-        paths, flops = work_done(build.target.plan(build.program), outputs, self.rows)
-        dense_plan = build.target.plan(apply_policy(self.captured, Policy()))
-        share = flops.sum() / work_done(dense_plan, {}, self.rows)[1].sum()
-        return Outcome(build, policy, answers, mean_blocks(paths), float(share))
+        return measure(self.subject, build_policy(self.subject, policy, target), policy, self.rows)

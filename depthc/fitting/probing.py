@@ -1,4 +1,4 @@
-"""Finds what any candidate would answer on the holdout, with one run for each family."""
+"""Finds what any point of a curve would answer on some rows, with one run for each family."""
 
 from __future__ import annotations
 
@@ -10,81 +10,75 @@ import numpy as np
 import torch
 
 from depthc.backends.target import Target
-from depthc.backends.torch import TorchEngine
-from depthc.compiler.program import Program
-from depthc.evaluation.running import run_rows
-from depthc.fitting.observe import on_fitting_device
-from depthc.fitting.selection import Candidate, Family
+from depthc.evaluation.running import run_rows, work_done
+from depthc.fitting.subject import Subject
 from depthc.fitting.thresholds import exit_taken
 from depthc.passes.pipeline import apply_policy, run_passes
 from depthc.passes.watch_exits import WatchExits
+from depthc.policies.curve import Family, Point
 from depthc.policies.policy import Policy
 from depthc.runtime.signature import WATCH_OUTPUT
-from depthc.runtime.text import TextEncoder, Tokens
+from depthc.runtime.text import Tokens
 
 
 @dataclass(frozen=True)
-class _Watched:
-    logits: np.ndarray  # [exits + 1, rows, classes]; the last are the model's own head's.
+class Watched:
+    """By the exit taken; the last entry of `logits` and `blocks` is for the model's own head."""
+
+    logits: np.ndarray  # [exits + 1, rows, outputs]
+    blocks: np.ndarray  # [exits + 1, rows]: how many have run.
     margins: np.ndarray  # [exits, rows]
 
 
-def interpret(
-    program: Program, encoder: TextEncoder, rows: Sequence[Tokens], description: str
-) -> dict[str, np.ndarray]:
-    with on_fitting_device(program):
-        return run_rows(TorchEngine(program), encoder, rows, description)
-
-
 class Probe:
-    def __init__(
-        self,
-        captured: Program,
-        exits_only: Family,
-        target: Target,
-        encoder: TextEncoder,
-        rows: Sequence[Tokens],
-    ) -> None:
-        self.captured = captured
-        self.exits_only = exits_only
+    def __init__(self, subject: Subject, target: Target, rows: Sequence[Tokens]) -> None:
+        self.subject = subject
         self.target = target
-        self.encoder = encoder
         self.rows = rows
-        self._watched: dict[Family, _Watched] = {}
+        self._watched: dict[Family, Watched] = {}
 
     @cached_property
     def original(self) -> np.ndarray:
         """The logits of the model as the user gave it."""
-        if self.target.precision == "fp32":
-            return self._watch(self.exits_only).logits[-1]
-        dense = apply_policy(self.captured, Policy())
-        return interpret(dense, self.encoder, self.rows, "Running the original")[self._output]
+        plain = [watched for family, watched in self._watched.items() if not family.fixed]
+        if plain and self.target.precision == "fp32":
+            return plain[0].logits[-1]
+        return self.subject.original_logits(self.rows)
 
-    def logits(self, candidate: Candidate) -> np.ndarray:
-        watched = self._watch(candidate.family)
-        taken = exit_taken(watched.margins, candidate.point.thresholds)
-        return watched.logits[taken, np.arange(len(self.rows))]
+    def logits(self, point: Point) -> np.ndarray:
+        return self.watch(point.family).logits[self._taken(point)]
 
-    @property
-    def _output(self) -> str:
-        return self.captured.signature.outputs[0]
+    def mean_blocks(self, point: Point) -> float:
+        return float(self.watch(point.family).blocks[self._taken(point)].mean())
 
     @torch.no_grad()
-    def _watch(self, family: Family) -> _Watched:
+    def watch(self, family: Family) -> Watched:
         if family not in self._watched:
-            outputs = self._run(Policy(*family.skips, *family.exits))
+            outputs, paths = self._run(Policy(*family.fixed, *family.exits))
             early = [outputs[WATCH_OUTPUT.format(index)] for index in range(len(family.exits))]
-            pairs = zip(family.exits, early, strict=True)
-            margins = [rule.gate(torch.from_numpy(logits)).numpy() for rule, logits in pairs]
-            self._watched[family] = _Watched(
-                np.stack([*early, outputs[self._output]]), np.reshape(margins, (-1, len(self.rows)))
+            margins = [
+                rule.gate(*map(torch.from_numpy, early[index::-1][: rule.history + 1])).numpy()
+                for index, rule in enumerate(family.exits)
+            ]
+            ends = [rule.after for rule in family.exits] + [self.subject.block_count]
+            self._watched[family] = Watched(
+                np.stack([*early, outputs[self.subject.output]]),
+                np.array([[sum(block <= end for block in path) for path in paths] for end in ends]),
+                np.reshape(margins, (-1, len(self.rows))),
             )
         return self._watched[family]
 
-    def _run(self, policy: Policy) -> dict[str, np.ndarray]:
-        program = run_passes(apply_policy(self.captured, policy), [WatchExits()])
-        description = "Testing on the holdout"
+    def _taken(self, point: Point) -> tuple[np.ndarray, np.ndarray]:
+        margins = self.watch(point.family).margins
+        return exit_taken(margins, np.array(point.thresholds)), np.arange(len(self.rows))
+
+    def _run(self, policy: Policy) -> tuple[dict[str, np.ndarray], list[list[int]]]:
+        program = run_passes(apply_policy(self.subject.captured, policy), [WatchExits()])
+        description = "Trying every exit"
         # In fp32 the interpreter is the artifact, up to rounding. int8 needs the real kernels.
         if self.target.precision == "fp32":
-            return interpret(program, self.encoder, self.rows, description)
-        return run_rows(self.target.build(program).engine, self.encoder, self.rows, description)
+            outputs = self.subject.interpret(program, self.rows, description)
+        else:
+            engine = self.target.build(program).engine
+            outputs = run_rows(engine, self.subject.encoder, self.rows, description)
+        return outputs, work_done(self.target.plan(program), outputs, self.rows)[0]

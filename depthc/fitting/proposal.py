@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from depthc.backends.target import Target
 from depthc.compiler.graphs import dims
 from depthc.compiler.program import Program
-from depthc.evaluation.promise import Promise
 from depthc.fitting.augment import variations
-from depthc.fitting.exits import ExitFitter
-from depthc.fitting.observe import STORED_AS, Observations, observe
-from depthc.fitting.selection import Candidate, Family, safest_first
+from depthc.fitting.budget import Budget
+from depthc.fitting.calibration import Calibration, exit_gate, rarity
+from depthc.fitting.exits import HeadFitter
+from depthc.fitting.observe import STORED_AS, observe
+from depthc.fitting.selection import Candidate, safest_first
 from depthc.fitting.skips import SkipSearch
 from depthc.fitting.split import MIN_FIT_ROWS, Row
-from depthc.fitting.thresholds import GATE_COST_IN_BLOCKS, ExitEvidence, Point, ladder
-from depthc.passes.pipeline import apply_policy
+from depthc.fitting.subject import Subject, step_flops
+from depthc.fitting.thresholds import GATE_COST_IN_BLOCKS, ExitEvidence, ladder, static_rungs
+from depthc.policies.curve import Family, Point
 from depthc.policies.policy import Policy
-from depthc.runtime.classifier import Classifier
+from depthc.policies.rules import Exit
 from depthc.runtime.text import TextEncoder, Tokens
 
 # Every block's stream is kept for every fitting token, so this caps both memory and time.
@@ -36,41 +38,45 @@ _MOST_CALIBRATION_ROWS = 800
 
 @dataclass(frozen=True)
 class Proposal:
-    candidates: list[Candidate]  # The dense model, then from the safest to the boldest.
+    points: list[Point]  # The dense model, then from the safest to the boldest.
     rows_used: int
 
 
-def propose(
-    captured: Program,
-    encoder: TextEncoder,
-    classifier: Classifier,
-    rows: Sequence[Row],
-    promise: Promise,
-) -> Proposal:
-    dense = apply_policy(captured, Policy())
-    rows, growth = _within_memory(dense, rows)
-    held = min(round(_CALIBRATION_SHARE * len(rows)), _MOST_CALIBRATION_ROWS)
+def propose(subject: Subject, rows: Sequence[Row], budget: Budget) -> Proposal:
+    task, encoder, dense = subject.task, subject.encoder, subject.dense
+    stored, growth = _within_memory(dense, rows)
+    held = min(round(_CALIBRATION_SHARE * len(stored)), _MOST_CALIBRATION_ROWS)
     # Each part gets its own variations, so that no head has seen words of a calibration row.
-    training = observe(dense, encoder, _grown(rows[held:], growth, encoder), "Running the model")
-    calibration = observe(dense, encoder, _grown(rows[:held], growth, encoder), "Calibrating")
-    exits, evidence = ExitFitter(classifier, training, calibration).fit()
+    training = observe(dense, encoder, _grown(stored[held:], growth, encoder), "Running the model")
+    checking = observe(dense, encoder, _grown(stored[:held], growth, encoder), "Calibrating")
+    gate = exit_gate(task, training.logits)
+    calibration = Calibration(task, checking.logits, gate, rarity(task, training.logits))
+    depths = range(1, subject.block_count)
+    heads = HeadFitter(task, training).fit(depths)
     del training
 
-    work = _block_work(dense, calibration)
-    gate_work = GATE_COST_IN_BLOCKS / len(work)
-    exits_only = Family([], exits)
-    points = ladder(evidence, work, gate_work)
-    candidates = [Candidate(exits_only, point) for point in points]
+    logits = [checking.apply(head, depth) for head, depth in zip(heads, depths, strict=True)]
+    evidence = calibration.evidence(heads, logits)
+    exits = [Exit(depth - 1, h.cpu(), 0, gate) for h, depth in zip(heads, depths, strict=True)]
+    frozen, work = Family([], exits), _block_work(subject, checking.rows)
+    candidates = _candidates(frozen, evidence, work)
 
-    expected = min(points, key=lambda point: abs(point.risk - promise.allowance))
-    gated = exits_only.policy(expected.thresholds)
-    skips = SkipSearch(captured, encoder, classifier, calibration, gated, expected.price).run()
+    adaptive = [candidate for candidate in candidates if candidate.rung.price > 0]
+    expected = min(adaptive, key=lambda c: abs(c.rung.risk - budget.promise.allowance))
+    gated = Policy(*expected.point.rules)
+    skips = SkipSearch(subject, checking, gated, expected.rung.price).run()
     if skips.rules:
-        family = Family(skips.rules, exits)
-        for point in ladder(_after_skips(evidence, skips.runs), work * skips.runs, gate_work):
-            candidates.append(Candidate(family, replace(point, risk=point.risk + skips.risk)))
-    no_gates = Candidate(exits_only, Point(np.full(len(exits), np.inf), np.inf, 0, 0))
-    return Proposal([no_gates, *safest_first(candidates)], len(rows))
+        after = _after_skips(evidence, skips.runs)
+        candidates += _candidates(Family(skips.rules, exits), after, work * skips.runs, skips.risk)
+    no_gates = Point(frozen, [math.inf] * len(exits))
+    return Proposal([no_gates, *(c.point for c in safest_first(candidates))], len(stored))
+
+
+def _candidates(
+    family: Family, evidence: ExitEvidence, work: np.ndarray, added_risk: float = 0
+) -> list[Candidate]:
+    rungs = ladder(evidence, work, GATE_COST_IN_BLOCKS / len(work)) + static_rungs(evidence, work)
+    return [Candidate(family, replace(rung, risk=rung.risk + added_risk)) for rung in rungs]
 
 
 def _within_memory(dense: Program, rows: Sequence[Row]) -> tuple[Sequence[Row], float]:
@@ -88,14 +94,13 @@ def _grown(rows: Sequence[Row], growth: float, encoder: TextEncoder) -> list[Tok
     return [tokens for _, tokens in rows] + encoder.encode(added)
 
 
-def _block_work(dense: Program, observed: Observations) -> np.ndarray:
+def _block_work(subject: Subject, rows: Sequence[Tokens]) -> np.ndarray:
     """[blocks, rows]: each block's share of the dense model's FLOPs on an average row.
 
     Thresholds do not see a row's length, so every row counts as that average one.
     """
-    length = np.mean([len(row.ids) for row in observed.rows])
-    flops = np.array([step.cost.at(length, length) for step in Target().plan(dense)[1:-1]])
-    return np.tile(flops[:, None] / flops.sum(), len(observed.rows))
+    flops = step_flops(subject.dense_plan, rows)[1:-1]
+    return np.tile(flops[:, None] / flops.sum(), len(rows))
 
 
 def _after_skips(evidence: ExitEvidence, runs: np.ndarray) -> ExitEvidence:

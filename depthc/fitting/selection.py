@@ -7,48 +7,34 @@ so many candidates cost no more confidence than one (fixed-sequence testing).
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 
 from depthc.evaluation.promise import Promise, Reference
-from depthc.fitting.thresholds import Point
-from depthc.policies.policy import Policy
-from depthc.policies.rules import Exit, Skip
+from depthc.fitting.thresholds import Rung
+from depthc.policies.curve import Family, Point
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True, eq=False)
-class Family:
-    """Policies that differ in their exits' thresholds alone."""
-
-    skips: Sequence[Skip]
-    exits: Sequence[Exit]
-
-    def policy(self, thresholds: Iterable[float]) -> Policy:
-        pairs = zip(self.exits, thresholds, strict=True)
-        exits = [Exit(e.after, e.head, t, e.gate) for e, t in pairs if np.isfinite(t)]
-        return Policy(*self.skips, *exits)
 
 
 @dataclass(frozen=True)
 class Candidate:
     family: Family
-    point: Point
+    rung: Rung
 
     @property
-    def policy(self) -> Policy:
-        return self.family.policy(self.point.thresholds)
+    def point(self) -> Point:
+        return Point(self.family, self.rung.thresholds.tolist())
 
 
 def safest_first(candidates: Iterable[Candidate]) -> list[Candidate]:
     """By expected risk, without those that a safer one beats on work too."""
     kept: list[Candidate] = []
-    for candidate in sorted(candidates, key=lambda c: (c.point.risk, c.point.work)):
-        if not kept or candidate.point.work < kept[-1].point.work:
+    for candidate in sorted(candidates, key=lambda c: (c.rung.risk, c.rung.work)):
+        if not kept or candidate.rung.work < kept[-1].rung.work:
             kept.append(candidate)
     return kept
 

@@ -11,21 +11,19 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import nn
-from torch.nn import functional
 
 from depthc.backends.target import Target
-from depthc.compiler.program import Program
 from depthc.evaluation.running import work_done
+from depthc.evaluation.tasks import changed
+from depthc.fitting.influence import least_influential_first
 from depthc.fitting.observe import Observations
-from depthc.fitting.probing import interpret
 from depthc.fitting.regression import fit_ridge
+from depthc.fitting.subject import Subject
 from depthc.fitting.thresholds import GATE_COST_IN_BLOCKS
 from depthc.passes.pipeline import apply_policy
 from depthc.policies.gates import ConstantGate, PooledLinear, pool
 from depthc.policies.policy import Policy
 from depthc.policies.rules import Skip
-from depthc.runtime.classifier import Classifier
-from depthc.runtime.text import TextEncoder
 
 _REFUSALS_TO_STOP = 2
 _LEAST_REACH = 0.25  # A block that fewer rows reach has too little to give.
@@ -48,20 +46,19 @@ class _Run:
 
 @dataclass(frozen=True)
 class SkipSearch:
-    captured: Program
-    encoder: TextEncoder
-    classifier: Classifier
+    subject: Subject
     observed: Observations
     exits: Policy  # At the thresholds that are expected to be chosen.
     price: float  # Of a changed answer, in dense runs of an average row.
 
     def run(self) -> SkipSet:
         everyone = np.arange(len(self.observed.rows))
-        dense_flops = work_done(Target().plan(self.captured), {}, self.observed.rows)[1].mean()
+        dense_flops = work_done(self.subject.dense_plan, {}, self.observed.rows)[1].mean()
         start = current = self._try([], everyone)
         skips: list[Skip] = []
         refusals = 0
-        for block in sorted(range(self._block_count - 1), key=self._influence):
+        order = least_influential_first(self.subject, self.observed.rows)
+        for block in (block for block in order if block < self._block_count - 1):
             reaching = np.flatnonzero([block in path for path in current.paths])
             if len(reaching) < max(_LEAST_REACH * len(everyone), _LEAST_ROWS):
                 continue
@@ -79,15 +76,7 @@ class SkipSearch:
 
     @property
     def _block_count(self) -> int:
-        return self.captured.origin.block_count
-
-    def _influence(self, block: int) -> float:
-        """How far the block turns the tokens, as 1 - cosine."""
-        total = 0.0
-        for batch in self.observed.batches:
-            (before, mask), (after, _) = batch.entering(block), batch.entering(block + 1)
-            total += float((1 - functional.cosine_similarity(before, after, dim=-1))[mask].sum())
-        return total
+        return self.subject.block_count
 
     def _fit_gate(self, block: int, rows: np.ndarray, benefit: np.ndarray) -> nn.Module | None:
         """A gate that runs the block where skipping is expected to lose, if that clearly pays."""
@@ -116,9 +105,10 @@ class SkipSearch:
 
     def _try(self, skips: list[Skip], chosen: np.ndarray) -> _Run:
         rows = [self.observed.rows[index] for index in chosen]
-        program = apply_policy(self.captured, Policy(*skips, *self.exits.rules))
-        outputs = interpret(program, self.encoder, rows, "Trying skips")
+        program = apply_policy(self.subject.captured, Policy(*skips, *self.exits.rules))
+        outputs = self.subject.interpret(program, rows, "Trying skips")
         paths, flops = work_done(Target().plan(program), outputs, rows)
-        answers = self.classifier.decide(outputs[program.signature.outputs[0]])
-        original = self.classifier.decide(self.observed.logits[chosen].numpy())
-        return _Run((answers != original).any(axis=1), flops, paths)
+        task = self.subject.task
+        answers = task.decide(outputs[self.subject.output])
+        original = task.decide(self.observed.logits[chosen].numpy())
+        return _Run(changed(task, original, answers), flops, paths)

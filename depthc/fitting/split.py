@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +12,7 @@ from depthc.errors import DataError
 from depthc.evaluation.data import Example
 from depthc.evaluation.promise import Promise
 from depthc.fitting.budget import Budget
+from depthc.policies.curve import Curve
 from depthc.runtime.text import TextEncoder, Tokens
 
 MIN_FIT_ROWS = 32
@@ -20,7 +22,11 @@ _ROOM = 3.4
 _HOLDOUT_SHARE = 0.125
 _LARGE_HOLDOUT = 4_000
 
+_TRAINING_HOLDOUT = 2_000
+_LEAST_TRAINING_ROWS = 16
+
 Row = tuple[Example, Tokens]
+Key = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -28,20 +34,64 @@ class Split:
     fit: list[Row]
     holdout: list[Row]
     repeats: int  # Rows left out because the model would see them as an earlier one.
+    data_digest: str
+    held_out_of_data: int  # 0 where the holdout was given apart.
 
 
 def split_rows(budget: Budget, encoder: TextEncoder) -> Split:
+    promise = budget.promise
+    if budget.curve is not None:
+        split = _unseen_by(budget.curve, budget.holdout or budget.data, encoder)
+    else:
+        split = _split(budget.data, budget.holdout, encoder, lambda n: _holdout_size(promise, n))
+    _check_enough(budget, split)
+    return split
+
+
+def split_for_training(
+    data: Sequence[Example], holdout: Sequence[Example] | None, encoder: TextEncoder
+) -> Split:
+    split = _split(data, holdout, encoder, lambda rows: min(rows // 10, _TRAINING_HOLDOUT))
+    if len(split.fit) < _LEAST_TRAINING_ROWS:
+        raise DataError(
+            f"Too few rows to train on: {len(split.fit)} are left without the holdout and "
+            f"{split.repeats} repeats, and at least {_LEAST_TRAINING_ROWS} are needed."
+        )
+    return split
+
+
+def _split(
+    data: Sequence[Example],
+    holdout: Sequence[Example] | None,
+    encoder: TextEncoder,
+    holdout_size: Callable[[int], int],
+) -> Split:
     """Repeats count once: they would let the test pass on rows that it had fitted or counted."""
-    seen: set[tuple[int, ...]] = set()
-    holdout = _distinct(budget.holdout or [], encoder, seen)
-    fit = _distinct(budget.data, encoder, seen)
-    repeats = len(budget.data) + len(budget.holdout or []) - len(fit) - len(holdout)
-    _check_enough(budget, len(fit), len(holdout), repeats)
-    fit = [fit[index] for index in np.random.default_rng(0).permutation(len(fit))]
-    if budget.holdout is None:
-        size = _holdout_size(budget.promise, len(fit))
-        holdout, fit = fit[:size], fit[size:]
-    return Split(fit, holdout, repeats)
+    held = _distinct(holdout or [], encoder)
+    own = _distinct(data, encoder)
+    fit = _shuffled([row for key, row in own.items() if key not in held])
+    repeats = len(data) + len(holdout or []) - len(fit) - len(held)
+    size = holdout_size(len(fit)) if holdout is None else 0
+    return Split(fit[size:], [*held.values(), *fit[:size]], repeats, _digest(own), size)
+
+
+def _unseen_by(curve: Curve, examples: Sequence[Example], encoder: TextEncoder) -> Split:
+    """All of the rows, unless they are the data that fitted the curve: then its holdout."""
+    own = _distinct(examples, encoder)
+    rows = _shuffled(list(own.values()))
+    if _digest(own) == curve.data_digest:
+        rows = rows[: curve.held_out]
+    if not rows:
+        raise DataError("All of these rows fitted the curve. Test it on its holdout, or new rows.")
+    return Split([], rows, len(examples) - len(own), curve.data_digest, curve.held_out)
+
+
+def _shuffled(rows: list[Row]) -> list[Row]:
+    return [rows[index] for index in np.random.default_rng(0).permutation(len(rows))]
+
+
+def _digest(rows: dict[Key, Row]) -> str:
+    return hashlib.sha256(repr(list(rows)).encode()).hexdigest()[:32]
 
 
 def roomy_holdout(promise: Promise) -> int:
@@ -55,35 +105,34 @@ def _holdout_size(promise: Promise, rows: int) -> int:
     return max(promise.rows_needed, min(wanted, rows // 2))
 
 
-def _distinct(
-    examples: Sequence[Example], encoder: TextEncoder, seen: set[tuple[int, ...]]
-) -> list[Row]:
-    rows = []
+def _distinct(examples: Sequence[Example], encoder: TextEncoder) -> dict[Key, Row]:
+    rows: dict[Key, Row] = {}
     for example, tokens in zip(examples, encoder.encode([e.text for e in examples]), strict=True):
-        if (key := tuple(tokens.ids)) not in seen:
-            seen.add(key)
-            rows.append((example, tokens))
+        rows.setdefault(tuple(tokens.ids), (example, tokens))
     return rows
 
 
-def _check_enough(budget: Budget, fit: int, holdout: int, repeats: int) -> None:
+def _check_enough(budget: Budget, split: Split) -> None:
     promise, needed = budget.promise, budget.promise.rows_needed
+    fit, holdout, repeats = len(split.fit), len(split.holdout), split.repeats
+    fits = budget.curve is None
     counted = f" ({repeats} repeated rows count once)" if repeats else ""
     advice = (
         f"About {roomy_holdout(promise)} held-out rows leave room for a gain. Add rows, or ask "
         "for less agreement or confidence."
     )
-    if budget.holdout is None and fit < needed + MIN_FIT_ROWS:
+    if fits and budget.holdout is None and fit + holdout < needed + MIN_FIT_ROWS:
         raise DataError(
-            f"Too few rows to promise {promise}: the data has {fit}{counted}, and needs at least "
-            f"{needed + MIN_FIT_ROWS} ({needed} to test on, {MIN_FIT_ROWS} to fit). {advice}"
+            f"Too few rows to promise {promise}: the data has {fit + holdout}{counted}, and needs "
+            f"at least {needed + MIN_FIT_ROWS} ({needed} to test on, {MIN_FIT_ROWS} to fit). "
+            f"{advice}"
         )
-    if budget.holdout is not None and holdout < needed:
+    if holdout < needed:
         raise DataError(
             f"Too few rows to promise {promise}: the holdout has {holdout}{counted}, and needs "
             f"at least {needed}. {advice}"
         )
-    if fit < MIN_FIT_ROWS:
+    if fits and fit < MIN_FIT_ROWS:
         raise DataError(
             f"Too few rows to fit on: the data has {fit} that are not in the holdout{counted}, "
             f"and needs at least {MIN_FIT_ROWS}."

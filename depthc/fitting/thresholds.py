@@ -21,14 +21,19 @@ _SWEEPS = 2
 
 @dataclass(frozen=True)
 class ExitEvidence:
-    """How each exit does on rows that did not fit its head. Exit k follows block k."""
+    """How each exit does on rows that did not fit its head."""
 
     margins: np.ndarray  # [exits, rows]: the gate's score.
     risks: np.ndarray  # [exits, rows]: the chance, given that score, that the answer changes.
+    last_risks: np.ndarray | float = 0  # The same for the model's own head, which tuning changes.
+
+    @property
+    def all_risks(self) -> np.ndarray:
+        return np.vstack([self.risks, np.broadcast_to(self.last_risks, self.risks.shape[1])])
 
 
 @dataclass(frozen=True)
-class Point:
+class Rung:
     thresholds: np.ndarray  # [exits]; inf for an exit that is left out.
     price: float
     risk: float  # The expected share of changed answers.
@@ -41,10 +46,13 @@ def exit_taken(margins: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
     return np.vstack([leaves, np.ones(margins.shape[1], bool)]).argmax(axis=0)
 
 
-def ladder(evidence: ExitEvidence, block_work: np.ndarray, gate_work: float) -> list[Point]:
-    """`block_work`, [blocks, rows], is scaled so that the dense model's mean total is 1."""
+def ladder(evidence: ExitEvidence, block_work: np.ndarray, gate_work: float) -> list[Rung]:
+    """`block_work`, [exits + 1, rows], is the work just before each exit and the last head.
+
+    It is scaled so that the dense model's mean total is 1.
+    """
     work = block_work.cumsum(axis=0)  # By the exit taken; the last is the model's own head.
-    risks = np.vstack([evidence.risks, np.zeros(work.shape[1])])
+    risks = evidence.all_risks
     rows = np.arange(work.shape[1])
     most_sure_first = np.argsort(-evidence.margins, axis=1, kind="stable")
     thresholds = np.full(len(evidence.margins), np.inf)
@@ -56,8 +64,17 @@ def ladder(evidence: ExitEvidence, block_work: np.ndarray, gate_work: float) -> 
         taken = exit_taken(evidence.margins, thresholds)
         gates_met = np.append(np.isfinite(thresholds), False).cumsum()[taken]
         total = work[taken, rows].mean() + gate_work * gates_met.mean()
-        points.append(Point(thresholds, price, risks[taken, rows].mean(), total))
+        points.append(Rung(thresholds, price, risks[taken, rows].mean(), total))
     return points
+
+
+def static_rungs(evidence: ExitEvidence, block_work: np.ndarray) -> list[Rung]:
+    """Every row takes one exit. That compiles to a shorter plain model, with no gate to pay for."""
+    work, places = block_work.cumsum(axis=0).mean(axis=1), np.arange(len(evidence.risks))
+    return [
+        Rung(np.where(places == place, -np.inf, np.inf), 0, risks.mean(), work[place])
+        for place, risks in enumerate(evidence.risks)
+    ]
 
 
 def _sweep(

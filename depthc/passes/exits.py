@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from depthc.compiler import ops
@@ -10,25 +11,34 @@ from depthc.compiler.program import Program
 from depthc.errors import PolicyError
 from depthc.passes.placing import check_in_range
 from depthc.policies import rules
+from depthc.runtime.plan import ATTENTION
 
 
 @dataclass(frozen=True)
-class InsertExit:
-    """The exit follows every visit to its block, or to a gated span that ends in it."""
+class InsertExits:
+    """An exit follows every visit to its block, or to a gated span that ends in it.
 
-    rule: rules.Exit
+    All go in at once, because one with a history is not valid until those before it are in.
+    """
+
+    exits: Sequence[rules.Exit]
 
     def __call__(self, program: Program) -> Program:
-        rule = self.rule
-        check_in_range(program, [rule.after])
-        head = stream_reader(program, rule.head)
-        exit_op = ops.Exit(head, answer_reader(head, rule.gate), rule.threshold)
-        body: list[ops.Op] = []
+        following: dict[int, list[ops.Op]] = {}
+        for rule in self.exits:
+            check_in_range(program, [rule.after])
+            head = stream_reader(program, rule.head)
+            gate = answer_reader(head, rule.gate, rule.history)
+            exit_op = ops.Exit(head, gate, rule.threshold, rule.history)
+            following.setdefault(rule.after, []).append(exit_op)
+        body = list(following.get(rules.EMBEDDING, []))
         for op in program.body:
-            body += [op, exit_op] if op.blocks[-1:] == [rule.after] else [op]
-        if exit_op not in body:
-            raise PolicyError(
-                f"No exit can follow block {rule.after}: it is not in the chain, or is in the "
-                f"middle of a gated span. So far:\n{program}"
-            )
+            ends_block = op.blocks and op.part != ATTENTION
+            body += [op, *(following.get(op.blocks[-1], []) if ends_block else [])]
+        for block, (first, *_) in following.items():
+            if first not in body:
+                raise PolicyError(
+                    f"No exit can follow block {block}: it is not in the chain, or is in the "
+                    f"middle of a gated span. So far:\n{program}"
+                )
         return program.with_body(body)

@@ -28,12 +28,13 @@ class FoldConstantGates:
     """The cases:
 
     1. A span behind a constant gate is written out as many times as it would run.
-    2. An exit that no row can take is dropped.
+    2. An exit that no row can take is dropped, unless some gate reads earlier exits.
     3. An exit that every row takes becomes the head, and what follows it is dropped.
     """
 
     def __call__(self, program: Program) -> Program:
         body: list[ops.Op] = []
+        remembered = any(isinstance(op, ops.Exit) and op.history for op in program.body)
         for op in program.body:
             if isinstance(op, ops.SpanControl) and (turns := _constant_turns(op)) is not None:
                 body += op.body * turns
@@ -41,6 +42,7 @@ class FoldConstantGates:
             elif isinstance(op, ops.Exit) and (leaves := _constant_exit(op)) is not None:
                 if leaves:
                     return Program(program.origin, program.embed, body, ops.Head(op.head))
+                body += [op] if remembered else []
             else:
                 body.append(op)
         return program.with_body(body)

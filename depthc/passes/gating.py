@@ -23,4 +23,4 @@ class GateSpan:
         gate = stream_reader(program, rule.gate, scores=True)
         if isinstance(rule, rules.Loop):
             return wrap_span(program, rule.blocks, lambda span: ops.Loop(span, gate, rule.cap))
-        return wrap_span(program, rule.blocks, lambda span: ops.Skip(span, gate))
+        return wrap_span(program, rule.blocks, lambda span: ops.Skip(span, gate), rule.part)

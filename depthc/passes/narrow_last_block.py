@@ -77,7 +77,7 @@ def _narrow(block: ops.Block, position: int) -> ops.Block:
         spread = emit(graph, aten.expand.default, narrowed[result], [-1, length, -1])
     graph.output_node().args = ((spread,),)
     graph.eliminate_dead_code()
-    return ops.Block(block.index, Piece(block.piece, graph), position)
+    return ops.Block(block.index, Piece(block.piece, graph), position, block.part)
 
 
 def _tokenwise_tail(graph: fx.Graph, stream: tuple[object, ...]) -> set[fx.Node]:

@@ -8,30 +8,39 @@ from depthc.compiler.program import Program
 from depthc.compiler.verifier import verify
 from depthc.errors import PolicyError, ProgramError
 from depthc.passes.chain import Rearrange
-from depthc.passes.exits import InsertExit
+from depthc.passes.exits import InsertExits
 from depthc.passes.fold_gates import FoldConstantGates
 from depthc.passes.gating import GateSpan
 from depthc.passes.narrow_last_block import NarrowLastBlock
+from depthc.passes.parallel import MakeParallel
+from depthc.passes.split_block import SplitBlock
+from depthc.passes.weights import ReplaceWeights
 from depthc.policies.policy import Policy
-from depthc.policies.rules import Chain, Exit, Loop, Route, Skip
+from depthc.policies.rules import Chain, Exit, Loop, Parallel, Route, Skip, Weights
 
 Pass = Callable[[Program], Program]
 
 
 def apply_policy(program: Program, policy: Policy) -> Program:
     """A captured program with the policy's rules in place, simplified."""
+    return run_passes(place_rules(program, policy), [FoldConstantGates(), NarrowLastBlock()])
+
+
+def place_rules(program: Program, policy: Policy) -> Program:
+    """Each rule becomes an op, and none is simplified away: the form that training runs."""
     rules = policy.rules
     placing: list[Pass] = [
+        *(ReplaceWeights(rule.tensors) for rule in rules if isinstance(rule, Weights)),
         *(Rearrange(rule.blocks) for rule in rules if isinstance(rule, Chain)),
+        *(MakeParallel(rule.blocks) for rule in rules if isinstance(rule, Parallel)),
+        *(SplitBlock(rule.blocks[0]) for rule in rules if isinstance(rule, Skip) and rule.part),
         *(GateSpan(rule) for rule in rules if isinstance(rule, Skip | Loop | Route)),
-        # Each exit goes straight after its block, so this keeps exits of one block in order.
-        *(InsertExit(rule) for rule in reversed(rules) if isinstance(rule, Exit)),
+        InsertExits([rule for rule in rules if isinstance(rule, Exit)]),
     ]
     try:
-        program = run_passes(program, placing)
+        return run_passes(program, placing)
     except ProgramError as error:
         raise PolicyError(f"The policy does not fit this model. In {error}") from error
-    return run_passes(program, [FoldConstantGates(), NarrowLastBlock()])
 
 
 def run_passes(program: Program, passes: Iterable[Pass]) -> Program:

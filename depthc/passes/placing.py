@@ -20,7 +20,10 @@ def check_in_range(program: Program, blocks: Sequence[int]) -> None:
 
 
 def wrap_span(
-    program: Program, blocks: list[int], wrap: Callable[[list[ops.Block]], ops.Op]
+    program: Program,
+    blocks: list[int],
+    wrap: Callable[[list[ops.Block]], ops.Op],
+    part: str | None = None,
 ) -> Program:
     """Replace the span with `wrap(span)` wherever the program runs it ungated."""
     check_in_range(program, blocks)
@@ -28,7 +31,7 @@ def wrap_span(
     for op in program.body:
         body.append(op)
         span = [last for last in body[-len(blocks) :] if isinstance(last, ops.Block)]
-        if [block.index for block in span] == blocks:
+        if [(block.index, block.part) for block in span] == [(index, part) for index in blocks]:
             body[-len(blocks) :] = [wrap(span)]
     if body == program.body:
         raise PolicyError(

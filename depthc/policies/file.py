@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import functools
 import json
 import tempfile
+import typing
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,51 +17,111 @@ import torch
 from torch import nn
 
 from depthc.errors import DepthcError, PolicyError, summary_of
-from depthc.policies.gates import ConstantGate, LabelMargin, Margin, PooledLinear
+from depthc.policies import gates
+from depthc.policies.curve import Curve, Family, Point
 from depthc.policies.heads import TokenHead
-from depthc.policies.rules import Chain, Exit, Loop, Route, Rule, Skip
+from depthc.policies.rules import Rule, Weights
 from depthc.runtime.manifest import POLICY_FILE
 
-FORMAT = 1
+FORMAT = 2
 
 _KEY = "depthc_policy"
-_RULES = {rule.__name__: rule for rule in (Chain, Skip, Loop, Route, Exit)}
+_RULES = {rule.__name__: rule for rule in typing.get_args(Rule)}
 _BUILT_IN: dict[str, type[nn.Module]] = {
     module.__name__: module
-    for module in (PooledLinear, TokenHead, ConstantGate, Margin, LabelMargin)
+    for module in (
+        *(gates.PooledLinear, gates.SemanticGate, gates.ConstantGate, TokenHead),
+        *(gates.Margin, gates.LabelMargin, gates.DistanceFrom, gates.Certainty, gates.Patience),
+    )
 }
 
 
-def write_policy(path: Path, rules: Sequence[Rule], fingerprint: str | None) -> None:
-    numbers: dict[nn.Module, int] = {}
+class _Writer:
+    """Rules as JSON. A module or a set of weights is stored once, however many rules hold it."""
 
-    def stored(field: Any) -> Any:
-        if isinstance(field, nn.Module):
-            return {"module": numbers.setdefault(field, len(numbers))}
-        return field
+    def __init__(self) -> None:
+        self.modules: dict[nn.Module, int] = {}
+        self.weights: dict[Weights, int] = {}
 
-    listed = [
-        {"rule": type(rule).__name__} | {name: stored(item) for name, item in vars(rule).items()}
-        for rule in rules
-    ]
-    modules = [_describe(module) for module in numbers]
-    header = {"format": FORMAT, "fingerprint": fingerprint, "rules": listed, "modules": modules}
-    # Copies, because safetensors refuses tensors that share memory.
-    weights = {
-        f"{number}.{name}": tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
-        for module, number in numbers.items()
-        for name, tensor in module.state_dict().items()
+    def rules(self, rules: Sequence[Rule]) -> list[dict[str, Any]]:
+        return [{"rule": type(rule).__name__} | self._fields(rule) for rule in rules]
+
+    def curve(self, curve: Curve) -> dict[str, Any]:
+        families = list(dict.fromkeys(point.family for point in curve.points))
+        return vars(curve) | {
+            "families": [[self.rules(f.fixed), self.rules(f.exits)] for f in families],
+            "points": [[families.index(p.family), list(p.thresholds)] for p in curve.points],
+        }
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        groups = {f"{number}.": module.state_dict() for module, number in self.modules.items()}
+        groups |= {f"weights{number}.": rule.tensors for rule, number in self.weights.items()}
+        # Copies, because safetensors refuses tensors that share memory.
+        return {
+            prefix + name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
+            for prefix, group in groups.items()
+            for name, tensor in group.items()
+        }
+
+    def _fields(self, rule: Rule) -> dict[str, Any]:
+        if isinstance(rule, Weights):
+            return {"number": self.weights.setdefault(rule, len(self.weights))}
+        return {name: self._field(item) for name, item in vars(rule).items()}
+
+    def _field(self, item: Any) -> Any:
+        if isinstance(item, nn.Module):
+            return {"module": self.modules.setdefault(item, len(self.modules))}
+        return item
+
+
+class _Reader:
+    def __init__(self, modules: list[nn.Module], tensors: dict[str, torch.Tensor]) -> None:
+        self.modules = modules
+        self.weights = functools.cache(lambda n: Weights(_group(tensors, f"weights{n}.")))
+
+    def rules(self, entries: list[dict[str, Any]]) -> list[Any]:
+        return list(map(self._rule, entries))
+
+    def curve(self, entry: dict[str, Any]) -> Curve:
+        families = [Family(*map(self.rules, lists)) for lists in entry["families"]]
+        points = [Point(families[number], thresholds) for number, thresholds in entry["points"]]
+        if any(len(point.thresholds) != len(point.family.exits) for point in points):
+            raise ValueError("a point of its curve has the wrong number of thresholds")
+        return Curve(points, entry["data_digest"], entry["held_out"])
+
+    def _rule(self, entry: dict[str, Any]) -> Rule:
+        if entry["rule"] == "Weights":
+            return self.weights(entry["number"])
+        fields: dict[str, Any] = {
+            name: self.modules[item["module"]] if isinstance(item, dict) else item
+            for name, item in entry.items()
+        }
+        return _RULES[fields.pop("rule")](**fields)
+
+
+def write_policy(
+    path: Path, rules: Sequence[Rule], fingerprint: str | None, curve: Curve | None
+) -> None:
+    writer = _Writer()
+    header = {
+        "format": FORMAT,
+        "fingerprint": fingerprint,
+        "rules": writer.rules(rules),
+        "curve": curve and writer.curve(curve),
+        "modules": [_describe(module) for module in writer.modules],
     }
     try:
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
             staged = Path(folder, path.name)
-            staged.write_bytes(safetensors.torch.save(weights, {_KEY: json.dumps(header)}))
+            staged.write_bytes(safetensors.torch.save(writer.tensors(), {_KEY: json.dumps(header)}))
             staged.replace(path)
     except OSError as error:
         raise PolicyError(f"Cannot write the policy to {path}: {error.strerror}.") from error
 
 
-def read_policy(path: Path, own_modules: Sequence[nn.Module]) -> tuple[list[Rule], str | None]:
+def read_policy(
+    path: Path, own_modules: Sequence[nn.Module]
+) -> tuple[list[Rule], str | None, Curve | None]:
     path = path / POLICY_FILE if path.is_dir() else path
     if not path.is_file():
         raise PolicyError(f"There is no policy file at {path}.")
@@ -72,8 +134,9 @@ def read_policy(path: Path, own_modules: Sequence[nn.Module]) -> tuple[list[Rule
                 f"{path} has policy format {header['format']}; this depthc reads up to {FORMAT}. "
                 "Upgrade depthc."
             )
-        modules = list(_rebuild(header["modules"], weights, own_modules))
-        return [_rule(entry, modules) for entry in header["rules"]], header["fingerprint"]
+        reader = _Reader(list(_rebuild(header["modules"], weights, own_modules)), weights)
+        curve = reader.curve(header["curve"]) if header.get("curve") else None
+        return reader.rules(header["rules"]), header["fingerprint"], curve
     except DepthcError:
         raise
     except Exception as error:
@@ -105,21 +168,13 @@ def _rebuild(
         else:
             with torch.device("meta"):  # So that a size in the file cannot exhaust memory.
                 module = _BUILT_IN[entry["class"]](**entry["settings"])
-        prefix = f"{number}."
-        state = {
-            key.removeprefix(prefix): t for key, t in weights.items() if key.startswith(prefix)
-        }
         try:
-            module.load_state_dict(state, assign=True)
+            module.load_state_dict(_group(weights, f"{number}."), assign=True)
         except RuntimeError as error:
             detail = " ".join(str(error).split())
             raise PolicyError(f"The stored weights do not fit the module. {detail}") from error
         yield module
 
 
-def _rule(entry: dict[str, Any], modules: list[nn.Module]) -> Rule:
-    fields: dict[str, Any] = {
-        name: modules[item["module"]] if isinstance(item, dict) else item
-        for name, item in entry.items()
-    }
-    return _RULES[fields.pop("rule")](**fields)
+def _group(tensors: dict[str, torch.Tensor], prefix: str) -> dict[str, torch.Tensor]:
+    return {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}

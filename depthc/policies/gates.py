@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from depthc.errors import PolicyError
+
+POOLINGS = ("mean", "cls", "random")
+
+_START_PROBABILITY = 0.9
+_GOLDEN_SECTION = (math.sqrt(5) - 1) / 2
 
 
 def masked_mean(hidden: Tensor, mask: Tensor) -> Tensor:
@@ -55,6 +63,37 @@ class PooledLinear(BuiltIn):
         return self.linear(pool(hidden, mask))
 
 
+class SemanticGate(BuiltIn):
+    """Pools the tokens, and projects to `inner` features and then to one logit.
+
+    The block runs where the logit's sigmoid is above 0.5. It starts at 0.9 for every row.
+    """
+
+    def __init__(self, width: int, inner: int = 64, pooling: str = "mean") -> None:
+        super().__init__(width=width, inner=inner, pooling=pooling)
+        if pooling not in POOLINGS:
+            raise PolicyError(f"No pooling {pooling!r}; expected one of {', '.join(POOLINGS)}.")
+        self.project = nn.Linear(width, inner)
+        self.score = nn.Linear(inner, 1)
+        nn.init.zeros_(self.project.weight)
+        nn.init.zeros_(self.project.bias)
+        nn.init.constant_(self.score.bias, math.log(_START_PROBABILITY / (1 - _START_PROBABILITY)))
+
+    def forward(self, hidden: Tensor, mask: Tensor) -> Tensor:
+        weights = self._token_weights(mask.to(hidden.dtype))
+        return self.score(self.project((weights.unsqueeze(1) @ hidden).flatten(1)))
+
+    def _token_weights(self, real: Tensor) -> Tensor:
+        if self.settings["pooling"] == "mean":
+            return _mean_weights(real)
+        if self.settings["pooling"] == "cls":
+            return first_token(real)
+        # A row must always take one route, so its "random" token is a hash of its length.
+        length = real.sum(1, keepdim=True)
+        turn = length * _GOLDEN_SECTION
+        return real * (real.cumsum(1) == ((turn - turn.floor()) * length).floor() + 1)
+
+
 class ConstantGate(BuiltIn):
     """Gives every row one score. The compiler folds it away."""
 
@@ -78,3 +117,30 @@ class LabelMargin(BuiltIn):
 
     def forward(self, logits: Tensor) -> Tensor:
         return logits.abs().amin(dim=-1)
+
+
+class DistanceFrom(BuiltIn):
+    """An exit's gate for a regression: how far the answer lies from a typical one."""
+
+    def __init__(self, centre: float) -> None:
+        super().__init__(centre=float(centre))
+
+    def forward(self, answers: Tensor) -> Tensor:
+        return (answers - self.settings["centre"]).abs().amin(dim=-1)
+
+
+class Certainty(BuiltIn):
+    """An exit's gate: minus the entropy of the answer, in nats."""
+
+    def forward(self, logits: Tensor) -> Tensor:
+        chances = logits.softmax(dim=-1)
+        return (chances * chances.clamp(min=1e-30).log()).sum(-1)
+
+
+class Patience(BuiltIn):
+    """An exit's gate: how many exits in a row, just before this one, chose the same class."""
+
+    def forward(self, logits: Tensor, *earlier: Tensor) -> Tensor:
+        chosen = logits.argmax(dim=-1, keepdim=True)
+        past = torch.cat([answer.unsqueeze(1) for answer in earlier], dim=1).argmax(dim=-1)
+        return ((past != chosen).float().cumsum(1) == 0).float().sum(1)

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 
 from depthc.errors import PolicyError
+from depthc.policies.curve import Curve
 from depthc.policies.file import read_policy, write_policy
 from depthc.policies.rules import Chain, Rule
 
@@ -17,24 +18,36 @@ from depthc.policies.rules import Chain, Rule
 class Policy:
     """At most one Chain (by default, every block once), and gated rules placed on that chain."""
 
-    def __init__(self, *rules: Rule, fingerprint: str | None = None) -> None:
+    def __init__(
+        self, *rules: Rule, fingerprint: str | None = None, curve: Curve | None = None
+    ) -> None:
         for rule in rules:
             if not isinstance(rule, Rule):
                 raise PolicyError(
-                    f"Found {type(rule).__name__} where a policy was expected: a Chain, Skip, "
-                    "Loop, Route or Exit, a Policy of those, or a Budget."
+                    f"Found {type(rule).__name__} where a policy was expected: a Chain, "
+                    "Parallel, Skip, Loop, Route, Exit or Weights, a Policy of those, or a Budget."
                 )
         if sum(isinstance(rule, Chain) for rule in rules) > 1:
             raise PolicyError("A policy takes one Chain; join them into one.")
         self.rules = list(rules)
         self.fingerprint = fingerprint  # Of the model's weights. None suits any model.
+        self.curve = curve  # The other operating points of the fit that gave this policy.
 
     def __repr__(self) -> str:
         return f"Policy({', '.join(map(repr, self.rules))})"
 
+    def at(self, point: int) -> Policy:
+        """Another point of the curve that this policy was fitted on. The report lists them."""
+        if self.curve is None:
+            raise PolicyError("The policy has no curve: only fitted exits give one.")
+        points = self.curve.points
+        if not isinstance(point, int) or not 0 <= point < len(points):
+            raise PolicyError(f"The curve has the points 0 to {len(points) - 1}; found {point!r}.")
+        return Policy(*points[point].rules, fingerprint=self.fingerprint, curve=self.curve)
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file."""
-        write_policy(Path(path), self.rules, self.fingerprint)
+        write_policy(Path(path), self.rules, self.fingerprint, self.curve)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], modules: Sequence[nn.Module] = ()) -> Policy:
@@ -43,8 +56,8 @@ class Policy:
         `modules` holds one instance for each module of the user's own that the policy has, in
         the order of its rules. Copies of them receive the stored weights.
         """
-        rules, fingerprint = read_policy(Path(path), modules)
-        return cls(*rules, fingerprint=fingerprint)
+        rules, fingerprint, curve = read_policy(Path(path), modules)
+        return cls(*rules, fingerprint=fingerprint, curve=curve)
 
     @classmethod
     def of(cls, given: Any) -> Policy:

@@ -5,17 +5,20 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from depthc.errors import PolicyError
 from depthc.policies.gates import Margin
+from depthc.runtime.plan import PARTS
 from depthc.spans import MAX_CHAIN_LENGTH, check_length, format_blocks, parse_blocks
 
 Span = str | int | Iterable[int]
+
+EMBEDDING = -1  # As the block that an exit follows.
 
 
 @dataclass(init=False, repr=False)
@@ -32,14 +35,33 @@ class Chain:
 
 
 @dataclass(init=False)
+class Parallel:
+    """Every block of the span reads the same stream, and their results are averaged."""
+
+    blocks: list[int]
+
+    def __init__(self, blocks: Span) -> None:
+        self.blocks = _blocks(blocks)
+
+
+@dataclass(init=False)
 class Skip:
-    """The span runs for the rows that `gate(hidden, mask)` scores above zero."""
+    """The span runs for the rows that `gate(hidden, mask)` scores above zero.
+
+    With a `part`, "attention" or "feed_forward", the gate sits on that half of one block.
+    """
 
     blocks: list[int]
     gate: nn.Module
+    part: str | None
 
-    def __init__(self, blocks: Span, gate: nn.Module) -> None:
-        self.blocks, self.gate = _blocks(blocks), _module(gate, "gate")
+    def __init__(self, blocks: Span, gate: nn.Module, part: str | None = None) -> None:
+        self.blocks, self.gate, self.part = _blocks(blocks), _module(gate, "gate"), part
+        if part is not None and (part not in PARTS or len(self.blocks) != 1):
+            raise PolicyError(
+                f"A part is {' or '.join(map(repr, PARTS))} of one block; found {part!r} of "
+                f"{format_blocks(self.blocks)}."
+            )
 
 
 @dataclass(init=False)
@@ -70,18 +92,27 @@ class Route:
 class Exit:
     """After a block, `head(hidden, mask)` answers; rows with `gate(answer) > threshold` leave.
 
-    The default gate is the lead of the best class over the second.
+    The default gate is the lead of the best class over the second. `after=-1` is before block 0.
+    With a `history`, the gate gets that many earlier exits' answers too, latest first.
     """
 
     after: int
     head: nn.Module
     threshold: float
     gate: nn.Module
+    history: int
 
     def __init__(
-        self, after: int, head: nn.Module, threshold: float, gate: nn.Module | None = None
+        self,
+        after: int,
+        head: nn.Module,
+        threshold: float,
+        gate: nn.Module | None = None,
+        history: int = 0,
     ) -> None:
-        self.after, self.head = _whole(after, "A block"), _module(head, "head")
+        self.after = EMBEDDING if after == EMBEDDING else _whole(after, "A block")
+        self.head, self.history = _module(head, "head"), _whole(history, "An exit's history")
+        check_length(self.history)
         self.gate = Margin() if gate is None else _module(gate, "gate")
         try:
             self.threshold = float(threshold)
@@ -91,7 +122,28 @@ class Exit:
             raise PolicyError(f"An exit's threshold must be a number; found {threshold!r}.")
 
 
-Rule = Chain | Skip | Loop | Route | Exit
+@dataclass(init=False, repr=False, eq=False)
+class Weights:
+    """Tensors that take the place of the model's own, by their names in its state_dict."""
+
+    tensors: dict[str, Tensor]
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        values = tensors.values() if isinstance(tensors, Mapping) else [None]
+        if not all(isinstance(tensor, Tensor) for tensor in values):
+            raise PolicyError("Weights takes a dict from the names of weights to tensors.")
+        self.tensors = dict(tensors)
+
+    def __repr__(self) -> str:
+        return f"Weights({len(self.tensors)} tensors)"
+
+
+Rule = Chain | Parallel | Skip | Loop | Route | Exit | Weights
+
+
+def modules_of(rule: Rule) -> list[nn.Module]:
+    """The rule's gate, head or router."""
+    return [item for item in vars(rule).values() if isinstance(item, nn.Module)]
 
 
 def _blocks(span: Any) -> list[int]:

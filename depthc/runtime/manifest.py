@@ -13,7 +13,7 @@ from depthc.runtime.classifier import Classifier
 from depthc.runtime.plan import Step
 from depthc.runtime.signature import Signature
 
-FORMAT = 1
+FORMAT = 2
 
 MANIFEST_FILE = "manifest.json"
 MODEL_FILE = "model.onnx"
@@ -52,6 +52,7 @@ class Manifest:
     plan: list[Step]
     program: str  # The printed IR.
     classifier: Classifier | None = None
+    regression: bool = False  # Whether the model answers with one number.
     text: TextSettings | None = None
     files: dict[str, int] = field(default_factory=dict)  # The CRC-32 of every other file.
 

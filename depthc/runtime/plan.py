@@ -7,6 +7,8 @@ from typing import Any, Mapping, Sequence
 
 import numpy as np
 
+ATTENTION, FEED_FORWARD = PARTS = ("attention", "feed_forward")
+
 _SPAN_CONTROLS = ("skip", "loop", "route")
 
 
@@ -33,26 +35,33 @@ class Step:
     blocks: list[int]
     cost: Cost  # Of one turn; for an exit, of its head and gate.
     gate_cost: Cost  # Of one decision about a span.
+    part: str | None = None  # One of PARTS, for a step that runs half a block.
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Step:
-        return cls(data["op"], data["blocks"], Cost(**data["cost"]), Cost(**data["gate_cost"]))
+        return cls(**{**data, "cost": Cost(**data["cost"]), "gate_cost": Cost(**data["gate_cost"])})
 
 
 def follow(
     plan: Sequence[Step], route: np.ndarray | None, tokens: np.ndarray, positions: Any
 ) -> tuple[list[list[int]], list[int]]:
-    """Each row's path and executed FLOPs. `route` has a row's count for each control op."""
+    """Each row's path and executed FLOPs. `route` has a row's count for each control op.
+
+    A block is on the path once if either half of it ran.
+    """
     columns = iter(() if route is None else route.T)
     running = np.ones(len(tokens), np.int64)
     flops = np.zeros_like(running)
     paths: list[list[int]] = [[] for _ in tokens]
+    attended: dict[int, Any] = {}  # If the last step was a block's attention, who ran it.
     for step in plan:
         turns = next(columns) if step.op in _SPAN_CONTROLS else running
         decisions = turns if step.op == "loop" else running
         flops += turns * step.cost.at(tokens, positions)
         flops += decisions * step.gate_cost.at(tokens, positions)
-        for path, count in zip(paths, turns.tolist()):
+        listed = attended.get(step.blocks[0], 0) if step.part == FEED_FORWARD else 0
+        attended = {step.blocks[0]: turns} if step.part == ATTENTION else {}
+        for path, count in zip(paths, (turns * (1 - listed)).tolist()):
             path.extend(step.blocks * count)
         if step.op == "exit":
             running = running - next(columns)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import depthc
-from depthc import Chain, Exit, Loop, Policy, Route, Skip
+from depthc import Chain, Exit, Loop, Parallel, Patience, Policy, Route, Skip
 from depthc.backends.target import Target
 from depthc.backends.torch import TorchEngine
 from depthc.errors import BackendError
@@ -39,6 +39,29 @@ def test_every_op_on_every_architecture(name):
     engine = Target(threads=1).build(program).engine
     batches = [[1 + index % 13 for index in range(40)], *([length] for length in range(1, 12))]
     for seed, lengths in enumerate(batches):
+        feed = models.feed(name, lengths, seed)
+        found = engine.run(feed)
+        assert_same(found, TorchEngine(program).run(feed))
+        if len(lengths) > 1:
+            assert all(len(set(column)) > 1 for column in found["depthc_route"].T)
+
+
+HALVES_AND_HISTORY = Policy(
+    Exit(-1, Hash(CLASSES, seed=1), 1.0),
+    Skip(0, Hash(seed=2), "attention"),
+    Skip(0, Hash(seed=3), "feed_forward"),
+    Exit(0, Hash(CLASSES, seed=4), 0.5, Patience(), history=1),
+    Parallel("1-2"),
+    Exit(2, Hash(CLASSES, seed=5), 0.5, Patience(), history=2),
+    Skip(3, Hash(seed=6), "feed_forward"),
+)
+
+
+@pytest.mark.parametrize("name", models.ARCHITECTURES)
+def test_half_blocks_parallel_spans_and_exits_with_a_history(name):
+    program = apply_policy(models.program(name), HALVES_AND_HISTORY)
+    engine = Target(threads=1).build(program).engine
+    for seed, lengths in enumerate([[1 + index % 13 for index in range(60)], [5], [9], [2]]):
         feed = models.feed(name, lengths, seed)
         found = engine.run(feed)
         assert_same(found, TorchEngine(program).run(feed))

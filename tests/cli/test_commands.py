@@ -4,27 +4,8 @@ import sys
 
 import pytest
 
-from depthc.cli.main import main
 from tests import sentiment
-
-
-@pytest.fixture
-def depthc(monkeypatch, capsys):
-    """Runs a command; gives its exit status, its output and its errors."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["depthc", *map(str, arguments)])
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run
-
-
-def write_rows(path, rows):
-    path.write_text("\n".join(map(json.dumps, rows)))
-    return path
+from tests.sentiment import write_rows
 
 
 def test_the_main_job(depthc, model_folder, tmp_path, any_speed):

@@ -39,6 +39,7 @@ _UNARY = [
     "cos",
     "erf",
     "exp",
+    "floor",
     "log",
     "neg",
     "sigmoid",
@@ -288,6 +289,13 @@ def _matmul(c: Call) -> Any:
 def _reduce(c: Call) -> Any:
     axes, keep = np.array(c.given.get("dim") or [], np.int64), int(c.given.get("keepdim", 0))
     return c.op(_REDUCTIONS[op_name(c.node)], *c.operands("self"), axes, keepdims=keep)
+
+
+@_translates("argmax")
+def _argmax(c: Call) -> Any:
+    if c["dim"] is None:
+        return None
+    return c.op("ArgMax", c["self"], axis=c["dim"], keepdims=int(c["keepdim"]))
 
 
 @_translates("cumsum")

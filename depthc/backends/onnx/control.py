@@ -40,6 +40,10 @@ class Stream:
             stream = replace(stream, hidden=hidden)
         return stream
 
+    def side_by_side(self, blocks: Sequence[ops.Block]) -> Stream:
+        streams = [self.through([block]).hidden for block in blocks]
+        return replace(self, hidden=self.scope.op("Mean", *streams))
+
     def passes(self, gate: Piece) -> ir.Value:
         return self.scope.op("Greater", *self.call(gate, "gate"), np.float32(0))
 

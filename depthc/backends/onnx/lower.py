@@ -44,7 +44,7 @@ def lower(program: Program, *, int8: bool) -> ir.Model:
     scope = Scope()
     stream = _embed(program, scope, PieceLowering(packed=packs(program), int8=int8))
     first, *later = _segments([*program.body, program.head])
-    done = _segment(first, stream, None)
+    done = _segment(first, stream, [])
     for segment in later:
         done = _guarded_segment(segment, stream, done)
     _declare_outputs(program, scope, done)
@@ -61,6 +61,7 @@ class _Progress:
     route: list[ir.Value] = field(default_factory=list)
     watched: list[ir.Value] = field(default_factory=list)
     remaining: list[ir.Value] = field(default_factory=list)  # The stream and ids of rows left.
+    history: list[ir.Value] = field(default_factory=list)  # Earlier `answers`, latest first.
 
 
 def _embed(program: Program, scope: Scope, pieces: PieceLowering) -> Stream:
@@ -98,14 +99,17 @@ def _segments(steps: Sequence[ops.Op]) -> Iterator[Sequence[ops.Op]]:
             start = end
 
 
-def _segment(steps: Sequence[ops.Op], stream: Stream, earlier: ir.Value | None) -> _Progress:
-    """Ops up to an exit or the head. `earlier` holds the answers of the rows that have left."""
+def _segment(steps: Sequence[ops.Op], stream: Stream, history: list[ir.Value]) -> _Progress:
+    """Ops up to an exit or the head. `history` has the batch's answers after each earlier exit."""
     scope, rows = stream.scope, stream.rows
+    earlier = history[0] if history else None
     done = _Progress()
     for op in steps:
         match op:
             case ops.Block():
                 stream = stream.through([op])
+            case ops.Parallel():
+                stream = stream.side_by_side(op.body)
             case ops.SpanControl():
                 stream, turns = lower_span(op, stream)
                 done.route.append(rows.spread(turns))
@@ -115,7 +119,7 @@ def _segment(steps: Sequence[ops.Op], stream: Stream, earlier: ir.Value | None) 
                 done.answers = [rows.answer(earlier, new) for new in stream.call(op.piece, "head")]
             case ops.Exit():
                 # Every running row gets this answer. Those that stay have it replaced later.
-                early, leaves = _exit_decision(op, stream)
+                early, leaves = _exit_decision(op, stream, history)
                 done.answers = [rows.answer(earlier, early)]
                 done.route.append(rows.spread(scope.op("Cast", leaves, to=ir.DataType.INT64)))
                 staying = rows.choose(scope, scope.op("Not", leaves))
@@ -123,22 +127,27 @@ def _segment(steps: Sequence[ops.Op], stream: Stream, earlier: ir.Value | None) 
     return done
 
 
-def _exit_decision(op: ops.Exit, stream: Stream) -> tuple[ir.Value, ir.Value]:
+def _exit_decision(
+    op: ops.Exit, stream: Stream, history: list[ir.Value]
+) -> tuple[ir.Value, ir.Value]:
     (answer,) = stream.call(op.head, "exit")
-    (score,) = stream.pieces.call(stream.scope, op.gate, lambda _: answer, "gate")
+    answers = [answer, *map(stream.rows.of_batch, history[: op.history])]
+    inputs = dict(zip(op.gate.input_names, answers, strict=True))
+    (score,) = stream.pieces.call(stream.scope, op.gate, inputs.__getitem__, "gate")
     return answer, stream.scope.op("Greater", score, np.float32(op.threshold))
 
 
 def _guarded_segment(steps: Sequence[ops.Op], start: Stream, before: _Progress) -> _Progress:
     """A segment after an exit, which runs only if a row is left."""
     (earlier,) = before.answers  # A model with exits has one output.
+    history = [earlier, *before.history]
     hidden, ids = before.remaining
     scope, batch = start.scope, start.rows.batch
     controls = sum(isinstance(op, ops.Control) for op in steps)
 
     def run(inner: Scope) -> list[ir.Value]:
         stream = Stream(start.pieces, inner, Rows(batch, inner, ids), hidden)
-        done = _segment(steps, stream, earlier)
+        done = _segment(steps, stream, history)
         return [*done.answers, *done.route, *done.remaining]
 
     def pass_on(inner: Scope) -> list[ir.Value]:
@@ -147,7 +156,8 @@ def _guarded_segment(steps: Sequence[ops.Op], start: Stream, before: _Progress) 
 
     any_left = scope.op("Cast", scope.op("Size", ids), to=ir.DataType.BOOL)
     answer, *rest = scope.if_(any_left, run, pass_on)
-    return _Progress([answer], before.route + rest[:controls], before.watched, rest[controls:])
+    route = before.route + rest[:controls]
+    return _Progress([answer], route, before.watched, rest[controls:], history)
 
 
 def _declare_outputs(program: Program, scope: Scope, done: _Progress) -> None:

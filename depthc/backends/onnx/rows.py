@@ -47,12 +47,15 @@ class Rows:
     def read(self, name: str) -> ir.Value:
         if name in LAYOUT:
             return getattr(self, name)
-        whole, axis = self.batch.sides[name], self.batch.row_axes[name]
+        if name not in self._sides:
+            self._sides[name] = self.of_batch(self.batch.sides[name], self.batch.row_axes[name])
+        return self._sides[name]
+
+    def of_batch(self, whole: ir.Value, axis: int | None = 0) -> ir.Value:
+        """These rows' part of a value that covers the whole batch."""
         if self._ids is None or axis is None:
             return whole
-        if name not in self._sides:
-            self._sides[name] = self.scope.op("Gather", whole, self._ids, axis=axis)
-        return self._sides[name]
+        return self.scope.op("Gather", whole, self._ids, axis=axis)
 
     @cached_property
     def count(self) -> ir.Value:

@@ -1,0 +1,54 @@
+"""A labelled file, on which any engine can be scored and timed."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import depthc
+from depthc.evaluation.data import read_examples
+from depthc.evaluation.labels import read_labels
+from depthc.evaluation.metrics import METRICS, metrics_of
+from depthc.evaluation.running import mean_blocks, run_rows, sample_rows, time_rows, work_done
+from depthc.evaluation.tasks import task_of
+from depthc.runtime.engine import Engine
+
+
+class TestSet:
+    def __init__(self, file: Path, like: depthc.CompiledModel, tokens: float = math.inf) -> None:
+        """Takes a random draw of the rows, up to that many tokens."""
+        examples = read_examples(file)
+        random.Random(0).shuffle(examples)  # A file sorted by label is not how requests arrive.
+        self.encoder, self.task = like.encoder, task_of(like.manifest)
+        rows = self.encoder.encode([example.text for example in examples])
+        self.rows = rows[: int((np.cumsum([len(row.ids) for row in rows]) <= tokens).sum())]
+        self.truth = read_labels(examples[: len(self.rows)], self.task)
+
+    def score(self, model: Any) -> dict[str, float]:
+        """The task's metrics in points. For one of our artifacts, also the work that it did."""
+        outputs = run_rows(getattr(model, "engine", model), self.encoder, self.rows, "Scoring")
+        answers = self.task.decide(outputs["logits"])
+        found = {name: 100 * METRICS[name](answers, self.truth) for name in metrics_of(self.task)}
+        found["rows"] = len(self.rows)
+        if isinstance(model, depthc.CompiledModel):
+            paths, flops = work_done(model.manifest.plan, outputs, self.rows)
+            found |= {"blocks": mean_blocks(paths), "MFLOPs": float(flops.mean()) / 1e6}
+        return found
+
+    def milliseconds(
+        self, engines: Mapping[str, Engine], batch_size: int, count: int
+    ) -> dict[str, float]:
+        """The mean for a call. The engines alternate call by call, on rows in arrival order."""
+        rows = sample_rows(self.rows, count, batch_size)
+        seconds = time_rows(engines, self.encoder, rows, batch_size, rounds=1)
+        return {name: 1e3 * float(np.mean(times)) for name, times in seconds.items()}
+
+
+def test_file(data: Path) -> Path:
+    """Most GLUE tasks have no labelled test split."""
+    return data / "test.jsonl" if (data / "test.jsonl").exists() else data / "validation.jsonl"

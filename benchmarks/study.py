@@ -1,0 +1,62 @@
+"""Training runs that start from one dense model, and are kept, so that a study can be resumed."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from finetune import CACHE, finetune, training_rows
+from scoring import test_file
+
+import depthc
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--base", default="sentence-transformers/all-MiniLM-L12-v2")
+    parser.add_argument("--rows", type=int, help="training rows to draw; by default, all")
+    parser.add_argument("--dense-epochs", type=int, default=1, help="of the first stage")
+    parser.add_argument("--epochs", type=float, default=1, help="of each method, after that")
+    parser.add_argument("--learning-rate", type=float, default=5e-5, help="of the first stage")
+
+
+@dataclass(frozen=True)
+class Study:
+    args: argparse.Namespace
+    data: Path
+    seed: int = 0
+
+    @property
+    def folder(self) -> Path:
+        args = self.args
+        settings = [Path(args.base).name, self.data.resolve().name, len(self.rows)]
+        settings += [args.dense_epochs, args.epochs, args.learning_rate, self.seed]
+        return CACHE / "studies" / "-".join(map(str, settings))
+
+    @cached_property
+    def rows(self) -> pd.DataFrame:
+        return training_rows(self.data, self.args.rows)
+
+    @cached_property
+    def model(self) -> Path:
+        """The first stage: the base, fine-tuned as a dense model."""
+        args = self.args
+        settings = args.dense_epochs, args.learning_rate, self.seed
+        return finetune(args.base, self.rows, self.folder / "model", *settings)
+
+    def kept(self, name: str, make: Callable[[], depthc.CompiledModel]) -> depthc.CompiledModel:
+        if not (self.folder / name).exists():
+            make().save(self.folder / name)
+        return depthc.load(self.folder / name)
+
+    def train(self, name: str, model: Any = None, **settings: Any) -> depthc.CompiledModel:
+        """The test split is the holdout: `train` only reports on it, and sets nothing by it."""
+        usual = {"epochs": self.args.epochs, "seed": self.seed, "holdout": test_file(self.data)}
+        usual["warmup"] = 0  # The first stage was the warm-up.
+        return self.kept(
+            name, lambda: depthc.train(model or self.model, self.rows, **usual | settings)
+        )

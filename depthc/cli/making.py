@@ -1,0 +1,197 @@
+"""The commands that make an artifact."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from depthc.cli import options
+from depthc.errors import DepthcError
+
+if TYPE_CHECKING:
+    from depthc.runtime.model import CompiledModel
+
+
+def compile_command(
+    model: options.Model,
+    output: options.Output,
+    policy: Annotated[
+        str | None, Option(help="A chain such as 0-3,5,(6-7)x2, a policy file or an artifact.")
+    ] = None,
+    point: Annotated[
+        int | None, Option(help="A point of --policy's curve; depthc inspect lists them.")
+    ] = None,
+    data: Annotated[Path | None, Option(help="Texts to fit gates on; no labels needed.")] = None,
+    holdout: Annotated[
+        Path | None, Option(help="Texts to test the promise on; by default, part of --data.")
+    ] = None,
+    tune: Annotated[
+        bool, Option("--tune", help="Train a copy of the model too: slower to fit, faster to run.")
+    ] = False,
+    curve: Annotated[
+        Path | None, Option(help="An artifact whose curve to test on --data, in place of fitting.")
+    ] = None,
+    min_agreement: Annotated[
+        float | None,
+        Option(help="The share of answers that must stay the same.", show_default="0.98"),
+    ] = None,
+    max_drop: Annotated[
+        float | None, Option(help="Instead, the most the metric may fall (0.01 is one point).")
+    ] = None,
+    metric: Annotated[
+        str | None, Option(help="For --max-drop: accuracy, f1, matthews, pearson or spearman.")
+    ] = None,
+    confidence: Annotated[
+        float | None, Option(help="How sure the promise must be.", show_default="0.95")
+    ] = None,
+    batch_size: Annotated[
+        int | None, Option(min=1, help="The batch size to be faster at.", show_default="1")
+    ] = None,
+    precision: options.Precision = "fp32",
+    target: options.Target = "onnxruntime",
+    threads: options.Threads = None,
+    stack: options.Stack = None,
+    text_columns: options.TextColumns = None,
+    label_column: options.LabelColumn = None,
+    checkpoint_seconds: options.CheckpointSeconds = 120,
+    resume: options.Resume = None,
+) -> None:
+    """Fit gates to --data, or apply a --policy, and write an ONNX artifact."""
+    from depthc.runtime.folders import check_replaceable
+
+    fitting = _given(
+        holdout=holdout,
+        tune=tune or None,
+        curve=curve,
+        min_agreement=min_agreement,
+        max_drop=max_drop,
+        metric=metric,
+        confidence=confidence,
+        batch_size=batch_size,
+        text_columns=text_columns,
+        label_column=label_column,
+    )
+    if data is not None and policy is not None:
+        raise DepthcError("Give --data to fit a policy, or --policy to apply one, not both.")
+    if data is None and fitting:
+        option = next(iter(fitting)).replace("_", "-").removesuffix("s")
+        raise DepthcError(f"--{option} applies to fitting, which needs --data.")
+    if min_agreement is not None and max_drop is not None:
+        raise DepthcError("Give --min-agreement or --max-drop, not both.")
+    if point is not None and policy is None:
+        raise DepthcError("--point needs --policy, with an artifact that was fitted.")
+    if resume is not None and not tune:
+        raise DepthcError("--resume applies to --tune.")
+    check_replaceable(output)
+
+    from depthc import api
+
+    with _checkpoints(output, checkpoint_seconds, resume) as checkpoints:
+        chosen: Any = policy if point is None else api.Policy.of(policy).at(point)
+        if data is not None:
+            chosen = api.Budget(data, checkpoints=checkpoints, **fitting)
+        built = _given(target=target, precision=precision, stack=stack, threads=threads)
+        _deliver(api.compile(model, chosen, **built), output)
+
+
+def train_command(
+    model: options.Model,
+    output: options.Output,
+    data: Annotated[Path, Option(help="Labelled texts; without labels, the model teaches.")],
+    holdout: Annotated[
+        Path | None, Option(help="Texts to measure on; by default, a tenth of --data.")
+    ] = None,
+    method: Annotated[
+        str | None,
+        Option(
+            help="gates, half-gates, loop, dense, truncate, shortgpt, angular, layerdrop, "
+            "entropy, patience, reorder or parallel.",
+            show_default="gates",
+        ),
+    ] = None,
+    policy: Annotated[
+        str | None, Option(help="In place of a method, a chain or a policy file to train.")
+    ] = None,
+    flops: Annotated[
+        float | None, Option(help="The share of the FLOPs to aim for.", show_default="0.6")
+    ] = None,
+    penalty: Annotated[
+        float | None, Option(help="Instead, λ: the loss's weight on the share of blocks run.")
+    ] = None,
+    backbone: Annotated[
+        str | None, Option(help="frozen, lora or full.", show_default="the method's")
+    ] = None,
+    epochs: float = 3,
+    batch_size: Annotated[int, Option(help="Rows in a step, over all processes.")] = 32,
+    learning_rate: Annotated[
+        float | None, Option(help="The backbone's.", show_default="2e-5; 2e-4 for lora")
+    ] = None,
+    gate_learning_rate: Annotated[
+        float | None, Option(help="For gates and heads.", show_default="1e-4; 1e-3 for exits")
+    ] = None,
+    warmup: Annotated[float, Option(help="The share of the steps with the gates held open.")] = 0.1,
+    pooling: Annotated[str, Option(help="What a gate reads: mean, cls or random.")] = "mean",
+    gate_width: int = 64,
+    soft_gates: Annotated[
+        bool, Option("--soft-gates", help="Train with the sigmoid, not the hard decision.")
+    ] = False,
+    seed: int = 0,
+    precision: options.Precision = "fp32",
+    target: options.Target = "onnxruntime",
+    threads: options.Threads = None,
+    stack: options.Stack = None,
+    text_columns: options.TextColumns = None,
+    label_column: options.LabelColumn = None,
+    checkpoint_seconds: options.CheckpointSeconds = 120,
+    resume: options.Resume = None,
+) -> None:
+    """Train skip gates, or another method, with a copy of the model, and write an artifact."""
+    settings = _given(**locals())  # The options have the names of `depthc.train`'s arguments.
+    for name in ("output", "checkpoint_seconds", "resume"):
+        settings.pop(name, None)
+
+    from depthc.runtime.folders import check_replaceable
+
+    check_replaceable(output)
+
+    from depthc import api
+
+    with _checkpoints(output, checkpoint_seconds, resume) as checkpoints:
+        _deliver(api.train(checkpoints=checkpoints, **settings), output)
+
+
+def _given(**settings: Any) -> dict[str, Any]:
+    return {name: item for name, item in settings.items() if item is not None}
+
+
+@contextlib.contextmanager
+def _checkpoints(output: Path, seconds: float, resume: Path | None) -> Iterator[Any]:
+    """Beside the artifact. This run's are removed only once that is saved."""
+    from depthc.training.checkpoint import Checkpoints
+
+    checkpoints = Checkpoints(f"{output.resolve()}.checkpoints", seconds, resume)
+    yield checkpoints
+    if _leads():
+        checkpoints.remove()
+
+
+def _deliver(fast: CompiledModel, output: Path) -> None:
+    from depthc.cli import display
+
+    if _leads():
+        fast.save(output)
+        display.show_report(fast.report)
+        print(f"Saved to {output}")
+
+
+def _leads() -> bool:
+    """Under a launcher every process runs the command, and the first one writes."""
+    from torch import distributed
+
+    return not (
+        distributed.is_available() and distributed.is_initialized() and distributed.get_rank()
+    )

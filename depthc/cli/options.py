@@ -1,0 +1,26 @@
+"""Arguments and options that several commands take."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Model = Annotated[str, Argument(metavar="MODEL", help="A hub name or a folder.")]
+Artifact = Annotated[Path, Argument(metavar="DIR", help="A compiled artifact.")]
+Output = Annotated[Path, Option("--output", "-o", help="The artifact's folder.")]
+TextColumns = Annotated[
+    list[str] | None, Option("--text-column", help="The column of text; twice for a pair.")
+]
+LabelColumn = Annotated[str | None, Option(help="The column of labels.")]
+Precision = Annotated[str, Option(help="fp32 or int8.")]
+Target = Annotated[str, Option(help="onnxruntime or torch.")]
+Threads = Annotated[int | None, Option(min=1, help="Threads to run on; by default, all cores.")]
+Stack = Annotated[str | None, Option(help="Which list of blocks, if the model has several.")]
+CheckpointSeconds = Annotated[
+    float, Option(min=0, help="The time between checkpoints, which go in DIR.checkpoints.")
+]
+Resume = Annotated[
+    Path | None, Option(help="A checkpoint to go on from. The same command resumes by itself.")
+]

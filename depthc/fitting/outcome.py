@@ -1,0 +1,53 @@
+"""A policy as finally built, and what that build does on the holdout."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from depthc.backends.target import Build, Target
+from depthc.evaluation.running import mean_blocks, run_rows, work_done
+from depthc.fitting.subject import Subject
+from depthc.passes.pipeline import apply_policy
+from depthc.policies.policy import Policy
+from depthc.progress import working
+from depthc.runtime.signature import ROUTE_OUTPUT
+from depthc.runtime.text import Tokens
+
+
+@dataclass(frozen=True)
+class Outcome:
+    build: Build
+    policy: Policy
+    answers: np.ndarray
+    route: np.ndarray | None
+    mean_blocks: float
+    flops_share: float
+    speedup: float | None = None
+    dense_because: str | None = None
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """What Budget and training hand over to be packaged."""
+
+    build: Build
+    policy: Policy
+    findings: dict[str, Any]
+
+
+def build_policy(subject: Subject, policy: Policy, target: Target) -> Build:
+    with working("Compiling"):
+        return target.build(apply_policy(subject.captured, policy))
+
+
+def measure(subject: Subject, build: Build, policy: Policy, rows: Sequence[Tokens]) -> Outcome:
+    outputs = run_rows(build.engine, subject.encoder, rows, "Checking the artifact")
+    answers = subject.task.decide(outputs[subject.output])
+    paths, flops = work_done(build.target.plan(build.program), outputs, rows)
+    share = flops.sum() / work_done(subject.dense_plan, {}, rows)[1].sum()
+    route = outputs.get(ROUTE_OUTPUT)
+    return Outcome(build, policy, answers, route, mean_blocks(paths), float(share))

@@ -1,0 +1,220 @@
+"""`train` from end to end: place a method's rules, train them, and measure the build."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from depthc.backends.target import Target
+from depthc.compiler import ops
+from depthc.compiler.program import Program
+from depthc.errors import TrainingError
+from depthc.evaluation.labels import has_labels, read_labels
+from depthc.evaluation.promise import Reference
+from depthc.evaluation.running import sample_rows
+from depthc.fitting.findings import describe_curve
+from depthc.fitting.outcome import Fitted, Outcome, build_policy, measure
+from depthc.fitting.presets import METHODS, Methods, Preset
+from depthc.fitting.probing import Probe
+from depthc.fitting.recipe import BACKBONE_RATES, Recipe
+from depthc.fitting.split import Split
+from depthc.fitting.subject import Subject, step_flops
+from depthc.fitting.training_report import describe_training, gate_rates
+from depthc.passes.narrow_last_block import NarrowLastBlock
+from depthc.passes.pipeline import place_rules, run_passes
+from depthc.policies.curve import Curve, Family, Point
+from depthc.policies.policy import Policy
+from depthc.policies.rules import Exit, Route, Rule, Weights, modules_of
+from depthc.runtime.text import Tokens
+from depthc.sources import weights_fingerprint
+from depthc.training.backbone import make_backbone
+from depthc.training.checkpoint import Checkpoint, Checkpoints
+from depthc.training.learner import Gating, Learner, Rates
+from depthc.training.lessons import Batch, Lessons, check_varied
+from depthc.training.loop import SHUT_REMEDY, Trained, run_training, stopped
+from depthc.training.objective import Objective
+from depthc.training.pressure import Pressure, Work
+from depthc.training.relaxed import straight_through
+
+_GATE_RATE, _HEAD_RATE = 1e-4, 1e-3
+_THRESHOLD_ROWS, _THRESHOLDS = 512, 40
+
+
+@dataclass(frozen=True)
+class Training:
+    subject: Subject
+    split: Split
+    recipe: Recipe
+    given: Policy | None  # The user's own rules, in place of a method's.
+    checkpoints: Checkpoints
+
+    def run(self, target: Target) -> Fitted:
+        subject, task = self.subject, self.subject.task
+        examples, held_out = map(list, zip(*self.split.holdout, strict=True))
+        truth = read_labels(examples, task) if has_labels(examples) else None
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(self.recipe.seed)
+            preset = self._preset()
+            checkpoint = self._checkpoint(preset)
+            rules, trained = self._train(preset, checkpoint)
+        policy, point = Policy(*rules), 0
+        if preset.sets_thresholds:
+            curve, point = self._threshold_curve(rules)
+            policy = Policy(curve=curve).at(point)
+
+        outcome = measure(subject, build_policy(subject, policy, target), policy, held_out)
+        if trained is not None:
+            _check_gates(outcome, checkpoint)
+        reference = Reference(task, task.decide(subject.original_logits(held_out)), truth)
+        recipe = replace(self.recipe, backbone=preset.backbone)
+        recipe = replace(recipe, method="policy") if self.given else recipe
+        findings = describe_training(outcome, reference, recipe, trained, self.split)
+        if policy.curve is not None:
+            probe = Probe(subject, target, held_out)
+            findings["point"] = point
+            findings["curve"] = describe_curve(policy.curve, probe, reference)
+        return Fitted(outcome.build, policy, findings)
+
+    @property
+    def _rows(self) -> list[Tokens]:
+        return [tokens for _, tokens in self.split.fit]
+
+    def _preset(self) -> Preset:
+        if self.given is None:
+            preset = METHODS[self.recipe.method](Methods(self.subject, self.recipe, self._rows))
+        elif any(isinstance(rule, Route | Weights) for rule in self.given.rules):
+            raise TrainingError(
+                "train takes a policy of Chain, Parallel, Skip, Loop and Exit, and starts from "
+                "the model's own weights. Leave out its Route and Weights rules."
+            )
+        else:
+            # Rule by rule, so that a module in two rules becomes two that learn apart.
+            preset = Preset([copy.deepcopy(rule) for rule in self.given.rules])
+        return replace(preset, backbone=self.recipe.backbone or preset.backbone)
+
+    def _checkpoint(self, preset: Preset) -> Checkpoint:
+        rules = preset.rules, weights_fingerprint(*(m for r in preset.rules for m in modules_of(r)))
+        rows = [(tokens.ids, example.label) for example, tokens in self.split.fit]
+        stack = self.subject.captured.origin.stack
+        return self.checkpoints.of_run(
+            self.subject.source.fingerprint, stack, self.recipe, rules, rows
+        )
+
+    def _train(self, preset: Preset, checkpoint: Checkpoint) -> tuple[list[Rule], Trained | None]:
+        """The preset's rules, trained, with one more for the backbone's new weights."""
+        recipe, subject = self.recipe, self.subject
+        backbone = make_backbone(preset.backbone, subject.source, subject.captured)
+        program = place_rules(backbone.program, Policy(*([] if preset.drop_rate else preset.rules)))
+        gated = any(isinstance(op, ops.SpanControl) for op in program.body)
+        if recipe.penalty is not None and not gated:
+            raise TrainingError("A penalty acts on skip and loop gates, and there are none here.")
+        has_modules = any(modules_of(rule) for rule in preset.rules)
+        if recipe.epochs == 0 or (preset.backbone == "frozen" and not has_modules):
+            return list(preset.rules), None
+        if not preset.drop_rate:  # With drops, any block may be the last.
+            program = run_passes(program, [NarrowLastBlock()])
+
+        lessons = self._lessons()
+        batches = self._batches(lessons, preset.drop_rate)
+        # A frozen model has no dense stage to warm up in.
+        warmup_steps = int(recipe.warmup * len(batches)) * (preset.backbone != "frozen")
+        gating = self._gating(program, warmup_steps) if gated else None
+        rates = Rates(
+            _or(recipe.learning_rate, BACKBONE_RATES[preset.backbone]),
+            _or(recipe.gate_learning_rate, _GATE_RATE if gated else _HEAD_RATE),
+        )
+        learner = Learner(program, lessons, Objective(subject.task), gating)
+        trained = run_training(learner, batches, rates, checkpoint)
+        shipped = (
+            place_rules(backbone.program, Policy(*preset.rules)) if preset.drop_rate else program
+        )
+        return [*backbone.learned(shipped), *preset.rules], trained
+
+    def _lessons(self) -> Lessons:
+        """The labels, or without them the original's logits."""
+        task, examples = self.subject.task, [example for example, _ in self.split.fit]
+        if has_labels(examples):
+            truth = read_labels(examples, task)
+            check_varied(task, truth, "The labels")
+            targets = torch.from_numpy(truth).float()
+        else:
+            logits = self.subject.original_logits(self._rows)
+            check_varied(task, task.decide(logits), "The model's own answers")
+            targets = Objective(task).targets(torch.from_numpy(logits))
+        return Lessons(self.subject.encoder, self._rows, targets)
+
+    def _batches(self, lessons: Lessons, drop_rate: float) -> list[Batch]:
+        recipe, rng = self.recipe, random.Random(self.recipe.seed)
+        everyone, blocks = range(len(lessons.rows)), range(self.subject.block_count)
+        epochs = [
+            lessons.epoch(everyone, recipe.batch_size, rng) for _ in range(math.ceil(recipe.epochs))
+        ]
+        steps = math.ceil(sum(map(len, epochs)) * recipe.epochs / len(epochs))
+
+        def dropped() -> frozenset[int]:
+            drawn = frozenset(block for block in blocks if rng.random() < drop_rate)
+            return drawn if len(drawn) < len(blocks) else drawn - {0}
+
+        chosen = itertools.islice(itertools.chain(*epochs), steps)
+        return [Batch(rows, dropped=dropped()) for rows in chosen]
+
+    def _gating(self, program: Program, warmup_steps: int) -> Gating:
+        """A target is a share of the FLOPs. A penalty is on the share of blocks, as published."""
+        recipe, body = self.recipe, program.body
+        if recipe.penalty is None:
+            dense = step_flops(self.subject.dense_plan, self._rows).sum()
+            embedding, *prices, head = step_flops(Target().plan(program), self._rows) / dense
+            outside, target = embedding + head, recipe.share
+        else:
+            count = self.subject.block_count
+            prices = [len(op.blocks) * (0.5 if op.part else 1) / count for op in body]
+            outside, target = 0, None
+        gated = {
+            i: float(prices[i]) for i, op in enumerate(body) if isinstance(op, ops.SpanControl)
+        }
+        work = Work(float(outside + sum(prices) - sum(gated.values())), gated)
+        least = work.fixed + sum(p for i, p in gated.items() if isinstance(body[i], ops.Loop))
+        if target is not None and target <= least:
+            raise TrainingError(
+                f"{target:.0%} of the FLOPs is out of reach: with every gate shut, {least:.0%} "
+                "still run. Ask for a larger share."
+            )
+        decide = torch.sigmoid if recipe.soft_gates else straight_through
+        return Gating(Pressure(work, recipe.penalty, target), warmup_steps, decide)
+
+    def _threshold_curve(self, rules: Sequence[Rule]) -> tuple[Curve, int]:
+        """Points with one threshold for all exits, and the one nearest the share of blocks."""
+        exits = [rule for rule in rules if isinstance(rule, Exit)]
+        family = Family([rule for rule in rules if not isinstance(rule, Exit)], exits)
+        probe = Probe(self.subject, Target(), sample_rows(self._rows, _THRESHOLD_ROWS))
+        margins = probe.watch(family).margins
+        levels = np.unique(np.quantile(margins, np.linspace(0, 1, _THRESHOLDS), method="lower"))
+        points = [Point(family, [level] * len(exits)) for level in levels[::-1].tolist()]
+        wanted = self.recipe.share * self.subject.block_count
+        nearest = int(np.argmin([abs(probe.mean_blocks(point) - wanted) for point in points]))
+        return Curve(points, self.split.data_digest, self.split.held_out_of_data), nearest
+
+
+def _check_gates(outcome: Outcome, checkpoint: Checkpoint) -> None:
+    rates = [gate["open"] for gate in gate_rates(outcome)]
+    if rates and min(rates) == 1:
+        raise stopped(
+            "The gates collapsed to all: every one is open for every held-out row, so nothing is "
+            "saved.",
+            "Raise the penalty or give a share of the FLOPs in its place, or train for longer.",
+            checkpoint,
+        )
+    if rates and max(rates) == 0:
+        cause = "The gates collapsed to nothing: every one is shut for every held-out row."
+        raise stopped(cause, SHUT_REMEDY, checkpoint)
+
+
+def _or(given: float | None, default: float) -> float:
+    return default if given is None else given

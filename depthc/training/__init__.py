@@ -1,0 +1,1 @@
+"""Gradient descent on a Program: on a CPU, a GPU or several processes, with checkpoints."""

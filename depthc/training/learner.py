@@ -1,0 +1,100 @@
+"""A Program with its loss: the module that the training loop steps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from depthc.compiler.modules import source_weights
+from depthc.compiler.piece import Piece
+from depthc.compiler.program import Program
+from depthc.policies.gates import SemanticGate
+from depthc.training.lessons import Batch, Lessons
+from depthc.training.objective import Objective
+from depthc.training.pressure import Pressure
+from depthc.training.relaxed import Decide, held_open, run_relaxed, straight_through
+
+_WEIGHT_DECAY = 0.01
+
+
+@dataclass(frozen=True)
+class Rates:
+    backbone: float
+    added: float  # For gates and exit heads.
+
+
+@dataclass(frozen=True)
+class Gating:
+    pressure: Pressure
+    warmup_steps: int = 0  # In these the gates are held open, and the dense model is trained.
+    decide: Decide = straight_through
+
+
+class Learner(nn.Module):
+    def __init__(
+        self, program: Program, lessons: Lessons, objective: Objective, gating: Gating | None = None
+    ) -> None:
+        super().__init__()
+        self.program = program
+        self.lessons = lessons
+        self.objective = objective
+        self.gating = gating
+        self.pressure = gating.pressure if gating else None
+        for source, weights in self._added():
+            learns = {name for name, weight in source.named_parameters() if weight.requires_grad}
+            for name, weight in weights.items():
+                weight.requires_grad_(name in learns)
+
+    def forward(self, batch: Batch, step: int) -> Tensor:
+        """[rows, 3]: each row's loss, its work, and the share of its gates that opened."""
+        device = self.program.embed.piece.device
+        feed = self.lessons.encoder.feed([self.lessons.rows[index] for index in batch.rows])
+        inputs = {name: torch.tensor(array, device=device) for name, array in feed.items()}
+        gating = self._gating_at(step)
+        run = run_relaxed(self.program, inputs, batch, gating.decide if gating else held_open)
+        targets = self.lessons.targets[batch.rows].to(device)
+        losses = [self.objective.loss(answer.float(), targets) for answer in run.answers]
+        loss = torch.stack(losses).sum(0)
+        if gating is None:
+            return torch.stack([loss, torch.ones_like(loss), torch.ones_like(loss)], dim=1)
+        work = gating.pressure.work.of(run.turns)
+        opened = (torch.stack(run.scores) > 0).float().mean(0)
+        return torch.stack([loss + gating.pressure(work), work, opened], dim=1)
+
+    def after_step(self, work: float, opened: float, step: int, steps: int) -> None:
+        if gating := self._gating_at(step):
+            biases = [w["score.bias"] for m, w in self._added() if isinstance(m, SemanticGate)]
+            start = gating.warmup_steps
+            gating.pressure.update(work, opened, step - start, steps - start, biases)
+
+    def parameter_groups(self, rates: Rates) -> list[dict[str, Any]]:
+        added = {weight for _, weights in self._added() for weight in weights.values()}
+        groups: dict[tuple[float, bool], list[Tensor]] = {}
+        for weight in self.trainable:
+            rate = rates.added if weight in added else rates.backbone
+            groups.setdefault((rate, weight.ndim > 1), []).append(weight)
+        return [
+            {"params": weights, "lr": rate, "weight_decay": _WEIGHT_DECAY * is_matrix}
+            for (rate, is_matrix), weights in groups.items()
+        ]
+
+    @property
+    def trainable(self) -> Sequence[Tensor]:
+        return [weight for weight in self.parameters() if weight.requires_grad]
+
+    def write_back(self) -> None:
+        """Give the policy's own gates and heads what their pieces have learned."""
+        for source, weights in self._added():
+            source.load_state_dict(weights, strict=False)
+
+    def _gating_at(self, step: int) -> Gating | None:
+        return self.gating if self.gating and step >= self.gating.warmup_steps else None
+
+    def _added(self) -> Iterator[tuple[nn.Module, dict[str, Tensor]]]:
+        for piece in self.program.modules():
+            if isinstance(piece, Piece) and "source" in piece.meta:
+                yield piece.meta["source"], source_weights(piece)

@@ -1,0 +1,73 @@
+"""Runs a Program so that its gates get gradients.
+
+A gate's gradient is the difference that its span makes, so here every span is computed for every
+row and then mixed in. With hard decisions the answers equal the interpreter's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from depthc.compiler import ops
+from depthc.compiler.program import Program
+from depthc.compiler.state import State
+from depthc.training.lessons import Batch
+
+Decide = Callable[[Tensor], Tensor]  # From a gate's scores to how far it is open, from 0 to 1.
+
+
+def straight_through(scores: Tensor) -> Tensor:
+    """The hard decision, with the sigmoid's gradient."""
+    soft = scores.sigmoid()
+    return (scores > 0).to(soft.dtype) + (soft - soft.detach())
+
+
+def held_open(scores: Tensor) -> Tensor:
+    return torch.ones_like(scores)
+
+
+@dataclass
+class RelaxedRun:
+    answers: list[Tensor] = field(default_factory=list)  # Each exit's, then the head's.
+    turns: dict[int, Tensor] = field(default_factory=dict)  # By the gated op's place in the body.
+    scores: list[Tensor] = field(default_factory=list)  # For each decision, every row's.
+
+
+def run_relaxed(
+    program: Program, inputs: Mapping[str, Tensor], batch: Batch, decide: Decide
+) -> RelaxedRun:
+    """No row leaves at an exit, so every head learns from every row."""
+    run, state = RelaxedRun(), program.embed(inputs)
+
+    def opening(op: ops.SpanControl) -> Tensor:
+        run.scores.append(state.call(op.gate)[0].float())
+        return decide(run.scores[-1])
+
+    for place, op in enumerate(program.body):
+        if batch.depth is not None and max(op.blocks, default=-1) >= batch.depth:
+            return run
+        match op:
+            case ops.Exit():
+                run.answers.append(state.call(op.head)[0])
+            case ops.Skip():
+                run.turns[place] = opening(op)
+                state = _mix(state, op, run.turns[place])
+            case ops.Loop():
+                state = op.span(state)
+                going = run.turns[place] = torch.ones_like(state.rows, dtype=torch.float32)
+                for _ in range(op.cap - 1):
+                    going = going * opening(op)
+                    state, run.turns[place] = _mix(state, op, going), run.turns[place] + going
+            case _ if batch.dropped.isdisjoint(op.blocks):
+                state = op(state)
+    run.answers.append(state.call(program.head.piece)[0])
+    return run
+
+
+def _mix(state: State, op: ops.SpanControl, opening: Tensor) -> State:
+    share = opening.reshape(-1, *[1] * (state.hidden.ndim - 1))
+    return replace(state, hidden=share * op.span(state).hidden + (1 - share) * state.hidden)
