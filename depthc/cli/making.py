@@ -58,7 +58,6 @@ def compile_command(
     text_columns: options.TextColumns = None,
     label_column: options.LabelColumn = None,
     checkpoint_seconds: options.CheckpointSeconds = 120,
-    resume: options.Resume = None,
 ) -> None:
     """Fit gates to --data, or apply a --policy, and write an ONNX artifact."""
     from depthc.runtime.folders import check_replaceable
@@ -84,13 +83,11 @@ def compile_command(
         raise DepthcError("Give --min-agreement or --max-drop, not both.")
     if point is not None and policy is None:
         raise DepthcError("--point needs --policy, with an artifact that was fitted.")
-    if resume is not None and not tune:
-        raise DepthcError("--resume applies to --tune.")
     check_replaceable(output)
 
     from depthc import api
 
-    with _checkpoints(output, checkpoint_seconds, resume) as checkpoints:
+    with _checkpoints(output, checkpoint_seconds) as checkpoints:
         chosen: Any = policy if point is None else api.Policy.of(policy).at(point)
         if data is not None:
             chosen = api.Budget(data, checkpoints=checkpoints, **fitting)
@@ -169,7 +166,7 @@ def _given(**settings: Any) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _checkpoints(output: Path, seconds: float, resume: Path | None) -> Iterator[Any]:
+def _checkpoints(output: Path, seconds: float, resume: Path | None = None) -> Iterator[Any]:
     """Beside the artifact. This run's are removed only once that is saved."""
     from depthc.training.checkpoint import Checkpoints
 

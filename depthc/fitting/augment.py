@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import random
 from collections.abc import Sequence
 
+from tokenizers import Tokenizer
+
 from depthc.runtime.text import Text
+
+_REPLACED = 0.25
+_MOST_DROPPED = 0.15
 
 
 def variations(texts: Sequence[Text], count: int) -> list[Text]:
@@ -20,8 +26,7 @@ def variations(texts: Sequence[Text], count: int) -> list[Text]:
     made: list[Text] = []
     for text in rng.choices(texts, k=count):
         made.append(vary(text) if isinstance(text, str) else (vary(text[0]), vary(text[1])))
-    known = set(texts)
-    return [text for text in dict.fromkeys(made) if text not in known]
+    return _new(made, texts)
 
 
 def _stretch(text: str, rng: random.Random) -> str:
@@ -29,3 +34,38 @@ def _stretch(text: str, rng: random.Random) -> str:
     length = rng.randint((len(words) + 3) // 4, len(words))
     start = rng.randint(0, len(words) - length)
     return " ".join(words[start : start + length]) or text
+
+
+def rewordings(texts: Sequence[Text], count: int, tokenizer_json: str) -> list[Text]:
+    """Up to `count` new texts, in which some words are dropped and some become any other word.
+
+    They show a head what the model makes of words that the data lacks. A word changes alike in
+    both texts of a pair, so that what the two have in common stays.
+    """
+    rng, vocabulary = random.Random(0), _words(tokenizer_json)
+
+    def reword(sides: Sequence[str]) -> list[str]:
+        words = dict.fromkeys(" ".join(sides).split())
+        new = {word: rng.choice(vocabulary or [word]) for word in words if rng.random() < _REPLACED}
+        dropped = rng.uniform(0, _MOST_DROPPED)
+        return [
+            " ".join(new.get(w, w) for w in side.split() if rng.random() >= dropped) or side
+            for side in sides
+        ]
+
+    made: list[Text] = []
+    for text in itertools.islice(itertools.cycle(texts), count):
+        first, *second = reword([text] if isinstance(text, str) else text)
+        made.append((first, second[0]) if second else first)
+    return _new(made, texts)
+
+
+def _words(tokenizer_json: str) -> list[str]:
+    tokenizer = Tokenizer.from_str(tokenizer_json)
+    pieces = tokenizer.decode_batch([[index] for index in range(tokenizer.get_vocab_size())])
+    return [word for word in map(str.strip, pieces) if word.isalpha() and len(word) > 1]
+
+
+def _new(made: Sequence[Text], texts: Sequence[Text]) -> list[Text]:
+    known = set(texts)
+    return [text for text in dict.fromkeys(made) if text not in known]

@@ -26,7 +26,7 @@ class Budget:
             labels on the holdout.
         confidence: The chance that a promise which passes the test is true is at least this.
         metric: What `max_drop` is a fall in; by default accuracy, micro_f1 or pearson.
-        tune: Also train a copy of the backbone together with the exits. Uses labels if given.
+        tune: Train for longer, on all of the data, and a copy of the blocks too. Labels help.
         curve: An earlier fit's artifact or policy. Nothing is fitted: its points are tested.
         checkpoints: Where tuning saves its state.
         batch_size: The batch size at which the result must be faster than the dense model.
@@ -55,6 +55,8 @@ class Budget:
             raise PolicyError("A metric says what max_drop is a fall in; give max_drop too.")
         self.tune = tune
         self.checkpoints = checkpoints or Checkpoints()
+        if self.checkpoints.resume is not None:
+            raise PolicyError("Tuning finds its own checkpoints; resume= is for depthc.train.")
         self.earlier = Policy() if curve is None else Policy.of(curve).at(0)
         self.curve = self.earlier.curve
         if not isinstance(batch_size, int) or batch_size < 1:

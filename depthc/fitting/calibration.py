@@ -45,15 +45,12 @@ class Calibration:
     gate: nn.Module
     rarity: Callable[[Tensor], Tensor]
 
-    def evidence(
-        self, heads: Sequence[TokenHead], logits: Sequence[Tensor], last: Tensor | None = None
-    ) -> ExitEvidence:
-        """Calibrates the heads. `last` is the model's own head's logits, if tuning changed them."""
+    def evidence(self, heads: Sequence[TokenHead], logits: Sequence[Tensor]) -> ExitEvidence:
+        """Calibrates the heads, in place."""
         logits = [self._calibrate(*pair) for pair in zip(heads, logits, strict=True)]
         margins = torch.stack([self.gate(answers) for answers in logits])
-        risks = torch.stack([self._risks(answers) for answers in logits])
-        last_risks = torch.zeros_like(risks[0]) if last is None else self._risks(last)
-        return ExitEvidence(margins.numpy(), risks.numpy(), last_risks.numpy())
+        risks = torch.stack([self.risks(answers) for answers in logits])
+        return ExitEvidence(margins.numpy(), risks.numpy())
 
     def _calibrate(self, head: TokenHead, logits: Tensor) -> Tensor:
         """Scale and shift the head's logits, so that its probabilities match the original's."""
@@ -69,7 +66,7 @@ class Calibration:
         head.rescale(math.exp(change[0]), change[1:])
         return logits * change[0].exp() + change[1:]
 
-    def _risks(self, logits: Tensor) -> Tensor:
+    def risks(self, logits: Tensor) -> Tensor:
         """The chance of a changed answer, as a logistic curve in the margin.
 
         A smooth curve lets thresholds be set where few rows change. Rare classes count for more.

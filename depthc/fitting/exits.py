@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from depthc.evaluation.tasks import Regressor, Task
 from depthc.fitting.calibration import rarity
 from depthc.fitting.observe import Observations, fitting_device
-from depthc.policies.heads import TokenHead
+from depthc.policies.heads import LearningHead
 from depthc.progress import track
 from depthc.training.objective import Objective
 
@@ -26,55 +26,62 @@ _SCALING_BATCHES = 32
 
 @dataclass(frozen=True)
 class HeadFitter:
+    """A depth is the number of blocks that run before a head."""
+
     task: Task
     training: Observations
+    pairs: bool
 
-    def fit(self, depths: Sequence[int]) -> list[TokenHead]:
-        """One head for each depth, which is a number of blocks run."""
+    def fit(self, depths: Sequence[int]) -> list[LearningHead]:
         heads = []
         for depth in track(depths, "Fitting exits"):
-            with torch.random.fork_rng(devices=[]), torch.enable_grad():
-                torch.default_generator.manual_seed(depth - 1)
-                heads.append(self._train(depth).eval())
+            with _seeded(depth), torch.enable_grad():
+                heads.append(self._train(self._new(depth), depth).cpu())
         return heads
 
-    def _train(self, depth: int) -> TokenHead:
-        """Inputs and targets are standardised in training, and that is folded into the weights."""
+    def untrained(self, depth: int, inner: int) -> LearningHead:
+        with _seeded(depth):
+            return self._new(depth, inner)
+
+    def _new(self, depth: int, inner: int = 64) -> LearningHead:
+        batches, logits = self.training.batches, self.training.logits
+        every = math.ceil(len(batches) / _SCALING_BATCHES)
+        sample = (batch.entering(depth) for batch in batches[::every])
+        tokens = torch.cat([hidden[mask] for hidden, mask in sample])
+        classes = logits.shape[1]
+        inner = max(inner, 64 if classes <= 32 else 128)
+        head = LearningHead(tokens.shape[1], classes, inner, matching=self.pairs)
+        scale = float(Objective(self.task).centred(logits).std().clamp(min=1e-3))
+        head.standardise(tokens, scale, float(logits.mean()) * isinstance(self.task, Regressor))
+        return head
+
+    def _train(self, head: LearningHead, depth: int) -> LearningHead:
         batches, device = self.training.batches, fitting_device()
         objective = Objective(self.task)
-        centre, spread = self._token_statistics(depth)
-        scale = float(objective.centred(self.training.logits).std().clamp(min=1e-3))
-        is_classifier = not isinstance(self.task, Regressor)
-        shift = 0.0 if is_classifier else float(self.training.logits.mean())
-        classes = self.training.logits.shape[1]
-        head = TokenHead(len(centre), classes, inner=64 if classes <= 32 else 128).to(device)
         steps = max(_EPOCHS * len(batches), _LEAST_STEPS)
-        optimizer = torch.optim.AdamW(head.parameters(), weight_decay=_WEIGHT_DECAY, fused=True)
+        weights = head.to(device).parameters()
+        optimizer = torch.optim.AdamW(weights, weight_decay=_WEIGHT_DECAY, fused=True)
         schedule = torch.optim.lr_scheduler.OneCycleLR(
             optimizer, _LEARNING_RATE, steps, pct_start=0.1, cycle_momentum=False
         )
         weigh = rarity(self.task, self.training.logits)
         epochs = (torch.randperm(len(batches)).tolist() for _ in itertools.count())
         for index in itertools.islice(itertools.chain.from_iterable(epochs), steps):
-            hidden, mask = batches[index].entering(depth)
-            found, wanted = head(hidden.sub_(centre).div_(spread), mask), batches[index].logits
+            found, wanted = head(*batches[index].entering(depth)), batches[index].logits
             # The logits' values say far more about a row than the answer alone does.
-            loss = (found - (objective.centred(wanted) - shift).to(device) / scale).square().mean(1)
-            if is_classifier:
+            loss = ((found - objective.centred(wanted).to(device)) / head.scale).square().mean(1)
+            if not isinstance(self.task, Regressor):
                 targets = objective.targets(wanted.to(device))
-                loss = loss + objective.loss(found * scale, targets) / scale
+                loss = loss + objective.loss(found, targets) / head.scale
             optimizer.zero_grad()
             (loss * weigh(wanted).sqrt().to(device)).mean().backward()
             optimizer.step()
             schedule.step()
-        with torch.no_grad():
-            head.narrow.weight /= spread
-            head.narrow.bias.sub_(head.narrow.weight @ centre)
-            head.rescale(scale, torch.full((classes,), shift))
         return head
 
-    def _token_statistics(self, depth: int) -> tuple[Tensor, Tensor]:
-        every = math.ceil(len(self.training.batches) / _SCALING_BATCHES)
-        sample = (batch.entering(depth) for batch in self.training.batches[::every])
-        tokens = torch.cat([hidden[mask] for hidden, mask in sample])
-        return tokens.mean(0), tokens.std(0).clamp(min=1e-4)
+
+@contextlib.contextmanager
+def _seeded(depth: int) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(depth - 1)
+        yield

@@ -11,19 +11,23 @@ import numpy as np
 
 from depthc.compiler.graphs import dims
 from depthc.compiler.program import Program
-from depthc.fitting.augment import variations
+from depthc.fitting.augment import rewordings, variations
 from depthc.fitting.budget import Budget
 from depthc.fitting.calibration import Calibration, exit_gate, rarity
 from depthc.fitting.exits import HeadFitter
-from depthc.fitting.observe import STORED_AS, observe
+from depthc.fitting.observe import STORED_AS, Observations, fitting_device, observe
 from depthc.fitting.selection import Candidate, safest_first
 from depthc.fitting.skips import SkipSearch
 from depthc.fitting.split import MIN_FIT_ROWS, Row
 from depthc.fitting.subject import Subject, step_flops
+from depthc.fitting.teaching import checked_labels
 from depthc.fitting.thresholds import GATE_COST_IN_BLOCKS, ExitEvidence, ladder, static_rungs
+from depthc.fitting.tuning import FIRST_HEAD_WIDTH, Tuner
+from depthc.passes.pipeline import apply_policy
 from depthc.policies.curve import Family, Point
+from depthc.policies.heads import LearningHead
 from depthc.policies.policy import Policy
-from depthc.policies.rules import Exit
+from depthc.policies.rules import Exit, Weights
 from depthc.runtime.text import TextEncoder, Tokens
 
 # Every block's stream is kept for every fitting token, so this caps both memory and time.
@@ -46,37 +50,90 @@ def propose(subject: Subject, rows: Sequence[Row], budget: Budget) -> Proposal:
     task, encoder, dense = subject.task, subject.encoder, subject.dense
     stored, growth = _within_memory(dense, rows)
     held = min(round(_CALIBRATION_SHARE * len(stored)), _MOST_CALIBRATION_ROWS)
+    truth = checked_labels(task, rows) if budget.tune else None
     # Each part gets its own variations, so that no head has seen words of a calibration row.
     training = observe(dense, encoder, _grown(stored[held:], growth, encoder), "Running the model")
-    checking = observe(dense, encoder, _grown(stored[:held], growth, encoder), "Calibrating")
-    gate = exit_gate(task, training.logits)
-    calibration = Calibration(task, checking.logits, gate, rarity(task, training.logits))
-    depths = range(1, subject.block_count)
-    heads = HeadFitter(task, training).fit(depths)
-    del training
+    fitter = HeadFitter(task, training, pairs=not isinstance(rows[0][0].text, str))
+    heads = fitter.fit(range(1, subject.block_count))
+    heads = [fitter.untrained(0, FIRST_HEAD_WIDTH), *heads] if budget.tune else heads
+    logits, answered = training.logits, training.rows
+    del training, fitter
 
-    logits = [checking.apply(head, depth) for head, depth in zip(heads, depths, strict=True)]
-    evidence = calibration.evidence(heads, logits)
-    exits = [Exit(depth - 1, h.cpu(), 0, gate) for h, depth in zip(heads, depths, strict=True)]
-    frozen, work = Family([], exits), _block_work(subject, checking.rows)
-    candidates = _candidates(frozen, evidence, work)
+    unseen = _grown(stored[:held], growth, encoder)
+    if budget.tune:
+        known = dict(zip(answered, logits, strict=True))
+        tuner = Tuner.of(
+            subject, budget, rows[held:], None if truth is None else truth[held:], known
+        )
+        tuner.train_first_head(heads[0])
+        weights, tuned_heads = tuner.train_jointly(heads[1:])
+        # The model may know these rows by heart, but not their rewordings.
+        texts = [example.text for example, _ in stored[:held]]
+        unseen += encoder.encode(rewordings(texts, held, encoder.tokenizer_json))
+    checking = observe(dense, encoder, unseen, "Calibrating")
+    calibration = Calibration(task, checking.logits, exit_gate(task, logits), rarity(task, logits))
+    families = _Families(subject, calibration, checking)
+    candidates = families.frozen(heads, budget.promise.allowance)
+    frozen = candidates[0].family
+    if budget.tune:
+        candidates += families.tuned(weights, [heads[0], *tuned_heads])
+    no_gates = Point(frozen, [math.inf] * len(frozen.exits))
+    points = [no_gates, *(candidate.point for candidate in safest_first(candidates))]
+    return Proposal(points, len(rows if budget.tune else stored))
 
-    adaptive = [candidate for candidate in candidates if candidate.rung.price > 0]
-    expected = min(adaptive, key=lambda c: abs(c.rung.risk - budget.promise.allowance))
-    gated = Policy(*expected.point.rules)
-    skips = SkipSearch(subject, checking, gated, expected.rung.price).run()
-    if skips.rules:
-        after = _after_skips(evidence, skips.runs)
-        candidates += _candidates(Family(skips.rules, exits), after, work * skips.runs, skips.risk)
-    no_gates = Point(frozen, [math.inf] * len(exits))
-    return Proposal([no_gates, *(c.point for c in safest_first(candidates))], len(stored))
 
+@dataclass(frozen=True)
+class _Families:
+    """Turns heads, which sit before each of the last blocks, into candidates."""
 
-def _candidates(
-    family: Family, evidence: ExitEvidence, work: np.ndarray, added_risk: float = 0
-) -> list[Candidate]:
-    rungs = ladder(evidence, work, GATE_COST_IN_BLOCKS / len(work)) + static_rungs(evidence, work)
-    return [Candidate(family, replace(rung, risk=rung.risk + added_risk)) for rung in rungs]
+    subject: Subject
+    calibration: Calibration
+    checking: Observations
+
+    def frozen(self, heads: Sequence[LearningHead], allowance: float) -> list[Candidate]:
+        """Exits alone, and then with skips where those add to them."""
+        exits, evidence = self._exits(heads, self.checking)
+        candidates = self._candidates(Family([], exits), evidence)
+        adaptive = [candidate for candidate in candidates if candidate.rung.price > 0]
+        expected = min(adaptive, key=lambda c: abs(c.rung.risk - allowance))
+        gated = Policy(*expected.point.rules)
+        skips = SkipSearch(self.subject, self.checking, gated, expected.rung.price).run()
+        if not skips.rules:
+            return candidates
+        runs = np.vstack([np.ones_like(skips.runs[0]), skips.runs])[-len(exits) - 1 :]
+        # An exit learns nothing from a block that most rows skip, so it is never taken.
+        usable = runs[:-1].mean(axis=1, keepdims=True) > 0.5
+        after = replace(evidence, risks=np.where(usable, evidence.risks, 1e6))
+        return candidates + self._candidates(Family(skips.rules, exits), after, runs, skips.risk)
+
+    def tuned(self, weights: Sequence[Weights], heads: Sequence[LearningHead]) -> list[Candidate]:
+        program = apply_policy(self.subject.captured, Policy(*weights))
+        seen = observe(program, self.subject.encoder, self.checking.rows, "Calibrating")
+        exits, evidence = self._exits(heads, seen)
+        evidence = replace(evidence, last_risks=self.calibration.risks(seen.logits).numpy())
+        return self._candidates(Family(weights, exits), evidence)
+
+    def _exits(
+        self, learned: Sequence[LearningHead], seen: Observations
+    ) -> tuple[list[Exit], ExitEvidence]:
+        heads = [head.finished() for head in learned]
+        placed = list(enumerate(heads, start=self.subject.block_count - len(heads)))
+        logits = [seen.apply(head.to(fitting_device()), depth) for depth, head in placed]
+        evidence = self.calibration.evidence(heads, logits)
+        gate = self.calibration.gate
+        return [Exit(depth - 1, head.cpu(), 0, gate) for depth, head in placed], evidence
+
+    def _candidates(
+        self, family: Family, evidence: ExitEvidence, runs: np.ndarray | int = 1, risk: float = 0
+    ) -> list[Candidate]:
+        """Thresholds do not see a row's length, so every row costs what an average one does."""
+        rows = self.checking.rows
+        blocks = step_flops(self.subject.dense_plan, rows)[1:-1]
+        shares = np.append(0, blocks / blocks.sum())[-len(family.exits) - 1 :]
+        work = np.tile(shares[:, None], len(rows)) * runs
+        gate_work = GATE_COST_IN_BLOCKS / len(blocks)
+        rungs = ladder(evidence, work, gate_work) + static_rungs(evidence, work)
+        return [Candidate(family, replace(rung, risk=rung.risk + risk)) for rung in rungs]
 
 
 def _within_memory(dense: Program, rows: Sequence[Row]) -> tuple[Sequence[Row], float]:
@@ -92,18 +149,3 @@ def _within_memory(dense: Program, rows: Sequence[Row]) -> tuple[Sequence[Row], 
 def _grown(rows: Sequence[Row], growth: float, encoder: TextEncoder) -> list[Tokens]:
     added = variations([example.text for example, _ in rows], round(growth * len(rows)))
     return [tokens for _, tokens in rows] + encoder.encode(added)
-
-
-def _block_work(subject: Subject, rows: Sequence[Tokens]) -> np.ndarray:
-    """[blocks, rows]: each block's share of the dense model's FLOPs on an average row.
-
-    Thresholds do not see a row's length, so every row counts as that average one.
-    """
-    flops = step_flops(subject.dense_plan, rows)[1:-1]
-    return np.tile(flops[:, None] / flops.sum(), len(rows))
-
-
-def _after_skips(evidence: ExitEvidence, runs: np.ndarray) -> ExitEvidence:
-    """An exit learns nothing from a block that most rows skip, so it is never taken."""
-    usable = runs[:-1].mean(axis=1, keepdims=True) > 0.5
-    return replace(evidence, risks=np.where(usable, evidence.risks, 1e6))

@@ -26,6 +26,7 @@ from depthc.fitting.probing import Probe
 from depthc.fitting.recipe import BACKBONE_RATES, Recipe
 from depthc.fitting.split import Split
 from depthc.fitting.subject import Subject, step_flops
+from depthc.fitting.teaching import checked_labels
 from depthc.fitting.training_report import describe_training, gate_rates
 from depthc.passes.narrow_last_block import NarrowLastBlock
 from depthc.passes.pipeline import place_rules, run_passes
@@ -139,10 +140,8 @@ class Training:
 
     def _lessons(self) -> Lessons:
         """The labels, or without them the original's logits."""
-        task, examples = self.subject.task, [example for example, _ in self.split.fit]
-        if has_labels(examples):
-            truth = read_labels(examples, task)
-            check_varied(task, truth, "The labels")
+        task = self.subject.task
+        if (truth := checked_labels(task, self.split.fit)) is not None:
             targets = torch.from_numpy(truth).float()
         else:
             logits = self.subject.original_logits(self._rows)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from depthc.policies.gates import BuiltIn, first_token
+from depthc.policies.gates import BuiltIn, first_token, masked_mean
 
 _POOLS = 4
 _HIDDEN_AWAY = -1e4
@@ -36,9 +36,12 @@ class TokenHead(BuiltIn):
         self.answer.weight *= scale
         self.answer.bias.mul_(scale).add_(shift.to(self.answer.bias.device))
 
+    def narrowed(self, hidden: Tensor) -> Tensor:
+        return self.narrow(hidden)
+
     def forward(self, hidden: Tensor, mask: Tensor) -> Tensor:
         real = mask.unsqueeze(-1).to(hidden.dtype)
-        narrowed = self.narrow(hidden)
+        narrowed = self.narrowed(hidden)
         if self.match is not None:
             narrowed = narrowed + self.match(_nearest_likeness(hidden, real))
         tokens, attention = narrowed.split([self.settings["inner"], _POOLS], dim=-1)
@@ -55,11 +58,45 @@ class TokenHead(BuiltIn):
         return self.answer(torch.cat([pooled, functional.gelu(self.mix(pooled))], dim=-1))
 
 
+class LearningHead(TokenHead):
+    """A TokenHead with standardised inputs and answers, so one learning rate suits every model."""
+
+    def __init__(self, width: int, outputs: int, inner: int, matching: bool) -> None:
+        super().__init__(width, outputs, inner, matching)
+        self.centre, self.spread, self.scale, self.shift = (
+            nn.Parameter(torch.ones(size), requires_grad=False) for size in (width, width, 1, 1)
+        )
+
+    @torch.no_grad()
+    def standardise(self, tokens: Tensor, scale: float, shift: float) -> None:
+        """`tokens` is a sample of what the head reads; the others describe its answers."""
+        self.centre.copy_(tokens.mean(0))
+        self.spread.copy_(tokens.std(0).clamp(min=1e-4))
+        self.scale.fill_(scale)
+        self.shift.fill_(shift)
+
+    def narrowed(self, hidden: Tensor) -> Tensor:
+        return self.narrow((hidden - self.centre) / self.spread)
+
+    def forward(self, hidden: Tensor, mask: Tensor) -> Tensor:
+        return super().forward(hidden, mask) * self.scale + self.shift
+
+    @torch.no_grad()
+    def finished(self) -> TokenHead:
+        """The same function, with the standardisation folded into the weights."""
+        with torch.device("meta"):
+            head = TokenHead(**self.settings)
+        own = self.state_dict()
+        head.load_state_dict({name: own[name].clone() for name in head.state_dict()}, assign=True)
+        head.narrow.weight /= self.spread
+        head.narrow.bias.sub_(head.narrow.weight @ self.centre)
+        head.rescale(float(self.scale), self.shift)
+        return head.eval()
+
+
 def _nearest_likeness(hidden: Tensor, real: Tensor) -> Tensor:
     """[rows, tokens, 1]: a token's greatest cosine with another, scaled to run from -2 to 2."""
-    apart = (
-        hidden - (hidden * real).sum(1, keepdim=True) / real.sum(1, keepdim=True).clamp(min=1)
-    ) * real
+    apart = (hidden - masked_mean(hidden, real.squeeze(-1)).unsqueeze(1)) * real
     unit = apart * (apart * apart).sum(-1, keepdim=True).clamp(min=1e-12).rsqrt()
     place = real.cumsum(1)
     others = (unit @ unit.transpose(1, 2)) * (place != place.transpose(1, 2))

@@ -28,6 +28,9 @@ class Tokens:
     type_ids: list[int]
     truncated: bool = False
 
+    def __hash__(self) -> int:
+        return hash(tuple(self.ids))
+
 
 class TextEncoder:
     def __init__(self, tokenizer_json: str, settings: TextSettings, signature: Signature) -> None:

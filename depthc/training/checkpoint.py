@@ -80,10 +80,15 @@ class Checkpoint:
             raise self._unwritable(error) from error
 
     def write(self, model: nn.Module, optimizer: torch.optim.Optimizer, step: int) -> None:
-        saved = _changing(model) | {"format": torch.tensor(FORMAT), "step": torch.tensor(step)}
+        saved = _changing(model) | {"step": torch.tensor(step)}
         for name, weight in model.named_parameters():
             saved |= {f"{key}:{name}": t for key, t in optimizer.state.get(weight, {}).items()}
+        self.save(saved)
+
+    def save(self, saved: Saved) -> None:
+        saved = saved | {"format": torch.tensor(FORMAT)}
         try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
             safetensors.torch.save_file({k: t.contiguous() for k, t in saved.items()}, self._staged)
             with self._staged.open("rb+") as file:
                 os.fsync(file.fileno())

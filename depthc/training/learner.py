@@ -18,13 +18,12 @@ from depthc.training.objective import Objective
 from depthc.training.pressure import Pressure
 from depthc.training.relaxed import Decide, held_open, run_relaxed, straight_through
 
-_WEIGHT_DECAY = 0.01
-
 
 @dataclass(frozen=True)
 class Rates:
     backbone: float
     added: float  # For gates and exit heads.
+    decay: float = 0.01
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,7 @@ class Learner(nn.Module):
             rate = rates.added if weight in added else rates.backbone
             groups.setdefault((rate, weight.ndim > 1), []).append(weight)
         return [
-            {"params": weights, "lr": rate, "weight_decay": _WEIGHT_DECAY * is_matrix}
+            {"params": weights, "lr": rate, "weight_decay": rates.decay * is_matrix}
             for (rate, is_matrix), weights in groups.items()
         ]
 

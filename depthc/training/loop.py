@@ -55,7 +55,7 @@ def run_training(
 def stopped(cause: str, remedy: str, checkpoint: Checkpoint) -> TrainingError:
     kept = "No checkpoint had been written yet."
     if checkpoint.latest is not None:
-        kept = f"The last good checkpoint is {checkpoint.latest}; --resume goes on from it."
+        kept = f"The last good checkpoint is {checkpoint.latest}."
     return TrainingError(f"{cause} {remedy} {kept}")
 
 

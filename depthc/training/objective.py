@@ -13,17 +13,20 @@ from depthc.evaluation.tasks import Regressor, Task
 @dataclass(frozen=True)
 class Objective:
     task: Task
+    temperature: float = 1  # Above 1, how sure a target is counts for more. Not for regressions.
 
     def targets(self, logits: Tensor) -> Tensor:
         """What teaches a model to give these logits."""
         if isinstance(self.task, Regressor):
             return logits
+        logits = logits / self.temperature
         return logits.sigmoid() if self.task.multi_label else logits.softmax(-1)
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         """One for each row."""
         if isinstance(self.task, Regressor):
             return (logits - targets).square().sum(1)
+        logits = logits / self.temperature
         if self.task.multi_label:
             terms = functional.binary_cross_entropy_with_logits(logits, targets, reduction="none")
             return terms.sum(1)
