@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import random
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,19 +26,25 @@ from transformers import (
 BASE_MODEL = "google-bert/bert-base-uncased"
 CACHE = Path.home() / ".cache" / "depthc"
 CACHED_MODEL = CACHE / "bert-base-sst2"
-BATCH_SIZE = 32
 BATCHES_PER_BUCKET = 50
 CHECKPOINT_STEPS = 200
 
 
-def length_bucketed_batches(lengths: list[int], rng: random.Random) -> list[list[int]]:
+@dataclass(frozen=True)
+class Schedule:
+    epochs: int
+    rate: float
+    batch_size: int
+
+
+def length_bucketed_batches(lengths: list[int], size: int, rng: random.Random) -> list[list[int]]:
     """Shuffled batches whose rows have similar lengths, so that little time goes to padding."""
     batches = []
-    bucket_size = BATCH_SIZE * BATCHES_PER_BUCKET
+    bucket_size = size * BATCHES_PER_BUCKET
     for start in range(0, len(lengths), bucket_size):
         rows = range(start, min(start + bucket_size, len(lengths)))
         bucket = sorted(rows, key=lengths.__getitem__)
-        batches += [bucket[i : i + BATCH_SIZE] for i in range(0, len(bucket), BATCH_SIZE)]
+        batches += [bucket[i : i + size] for i in range(0, len(bucket), size)]
     rng.shuffle(batches)
     return batches
 
@@ -53,13 +60,12 @@ def batch_tensors(tokenizer: Any, rows: pd.DataFrame, device: torch.device) -> A
     return inputs.to(device)
 
 
-def train(
-    model: Any, tokenizer: Any, rows: pd.DataFrame, epochs: int, rate: float, checkpoint: Path
-) -> None:
+def train(model: Any, tokenizer: Any, rows: pd.DataFrame, plan: Schedule, checkpoint: Path) -> None:
     lengths = [len(ids) for ids in tokenize(tokenizer, rows)["input_ids"]]
     rng = random.Random(torch.initial_seed())
-    batches = [batch for _ in range(epochs) for batch in length_bucketed_batches(lengths, rng)]
-    optimizer = torch.optim.AdamW(model.parameters(), lr=rate, weight_decay=0.01, fused=True)
+    epochs = [length_bucketed_batches(lengths, plan.batch_size, rng) for _ in range(plan.epochs)]
+    batches = [batch for epoch in epochs for batch in epoch]
+    optimizer = torch.optim.AdamW(model.parameters(), lr=plan.rate, weight_decay=0.01, fused=True)
     schedule = get_linear_schedule_with_warmup(optimizer, len(batches) // 16, len(batches))
     parts = {"model": model, "optimizer": optimizer, "schedule": schedule}
     if checkpoint.exists():
@@ -95,9 +101,7 @@ def with_new_head(base: str, rows: pd.DataFrame) -> Any:
     return AutoModelForSequenceClassification.from_pretrained(base, num_labels=outputs)
 
 
-def finetune(
-    base: str, rows: pd.DataFrame, output: Path, epochs: int, rate: float, seed: int = 0
-) -> Path:
+def finetune(base: str, rows: pd.DataFrame, output: Path, plan: Schedule, seed: int = 0) -> Path:
     if (output / "model.safetensors").exists():
         return output
     torch.manual_seed(seed)
@@ -105,7 +109,7 @@ def finetune(
     model = with_new_head(base, rows).to("cuda" if torch.cuda.is_available() else "cpu")
     output.mkdir(parents=True, exist_ok=True)
     checkpoint = output / "checkpoint.pt"
-    train(model, tokenizer, rows, epochs, rate, checkpoint)
+    train(model, tokenizer, rows, plan, checkpoint)
     tokenizer.save_pretrained(output)
     model.save_pretrained(output)
     checkpoint.unlink(missing_ok=True)
@@ -120,10 +124,12 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=45_000, help="training rows to draw")
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--learning-rate", type=float, default=3e-5)
+    parser.add_argument("--batch-size", type=int, default=32)
     args = parser.parse_args()
     name = f"{Path(args.base).name.removesuffix('-uncased')}-{args.data.resolve().name}"
     rows = training_rows(args.data, args.rows)
-    print(finetune(args.base, rows, args.output or CACHE / name, args.epochs, args.learning_rate))
+    plan = Schedule(args.epochs, args.learning_rate, args.batch_size)
+    print(finetune(args.base, rows, args.output or CACHE / name, plan))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from finetune import CACHE, finetune, training_rows
+from finetune import CACHE, Schedule, finetune, training_rows
 from scoring import test_file
 
 import depthc
@@ -22,6 +22,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dense-epochs", type=int, default=1, help="of the first stage")
     parser.add_argument("--epochs", type=float, default=1, help="of each method, after that")
     parser.add_argument("--learning-rate", type=float, default=5e-5, help="of the first stage")
+    parser.add_argument("--batch-size", type=int, default=16)
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Study:
     def folder(self) -> Path:
         args = self.args
         settings = [Path(args.base).name, self.data.resolve().name, len(self.rows)]
-        settings += [args.dense_epochs, args.epochs, args.learning_rate, self.seed]
+        settings += [args.dense_epochs, args.epochs, args.learning_rate, args.batch_size, self.seed]
         return CACHE / "studies" / "-".join(map(str, settings))
 
     @cached_property
@@ -45,8 +46,8 @@ class Study:
     def model(self) -> Path:
         """The first stage: the base, fine-tuned as a dense model."""
         args = self.args
-        settings = args.dense_epochs, args.learning_rate, self.seed
-        return finetune(args.base, self.rows, self.folder / "model", *settings)
+        plan = Schedule(args.dense_epochs, args.learning_rate, args.batch_size)
+        return finetune(args.base, self.rows, self.folder / "model", plan, self.seed)
 
     def kept(self, name: str, make: Callable[[], depthc.CompiledModel]) -> depthc.CompiledModel:
         if not (self.folder / name).exists():
@@ -56,7 +57,10 @@ class Study:
     def train(self, name: str, model: Any = None, **settings: Any) -> depthc.CompiledModel:
         """The test split is the holdout: `train` only reports on it, and sets nothing by it."""
         usual = {"epochs": self.args.epochs, "seed": self.seed, "holdout": test_file(self.data)}
-        usual["warmup"] = 0  # The first stage was the warm-up.
+        usual |= {
+            "batch_size": self.args.batch_size,
+            "warmup": 0,
+        }  # The first stage was the warm-up.
         return self.kept(
             name, lambda: depthc.train(model or self.model, self.rows, **usual | settings)
         )

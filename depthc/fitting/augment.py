@@ -48,10 +48,8 @@ def rewordings(texts: Sequence[Text], count: int, tokenizer_json: str) -> list[T
         words = dict.fromkeys(" ".join(sides).split())
         new = {word: rng.choice(vocabulary or [word]) for word in words if rng.random() < _REPLACED}
         dropped = rng.uniform(0, _MOST_DROPPED)
-        return [
-            " ".join(new.get(w, w) for w in side.split() if rng.random() >= dropped) or side
-            for side in sides
-        ]
+        changed = [[new.get(word, word) for word in side.split()] for side in sides]
+        return [" ".join([w for w in side if rng.random() >= dropped] or side) for side in changed]
 
     made: list[Text] = []
     for text in itertools.islice(itertools.cycle(texts), count):

@@ -69,6 +69,16 @@ def test_half_blocks_parallel_spans_and_exits_with_a_history(name):
             assert all(len(set(column)) > 1 for column in found["depthc_route"].T)
 
 
+def test_a_matching_head_at_the_embedding():
+    torch.manual_seed(0)
+    head = depthc.TokenHead(models.model("bert").config.hidden_size, CLASSES, 8, matching=True)
+    program = apply_policy(models.program("bert"), Policy(Exit(-1, head, -np.inf)))
+    engine = Target(threads=1).build(program).engine
+    for seed, lengths in enumerate([[1, 13, 2, 7], [9], [1]]):
+        feed = models.feed("bert", lengths, seed)
+        assert_same(engine.run(feed), TorchEngine(program).run(feed))
+
+
 @st.composite
 def policies(draw):
     chain = draw(st.lists(st.integers(0, DEPTH - 1), min_size=1, max_size=6))

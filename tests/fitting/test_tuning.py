@@ -116,10 +116,12 @@ def never_safe(self, heads, allowance):
 
 
 def test_regression_on_pairs(tmp_path):
-    pairs = [(text, "the plot") for text in sentiment.texts(900, seed=1)]
-    budget = Budget(pairs[:700], min_agreement=0.9, tune=True, checkpoints=Checkpoints(tmp_path))
+    pairs = [(text, "the plot") for text in sentiment.texts(1300, seed=1)]
+    options = {"min_agreement": 0.9, "tune": True, "checkpoints": Checkpoints(tmp_path)}
+    budget = Budget(pairs[:600], holdout=pairs[600:1100], **options)
     fast = compile_budget(budget, sentiment.regressor())
-    trace, found, expected = on_new_rows(fast, sentiment.regressor(), sentiment.encode(pairs[700:]))
+    new = sentiment.encode(pairs[1100:])
+    trace, found, expected = on_new_rows(fast, sentiment.regressor(), new)
     assert mean_depth(trace) < sentiment.DEPTH / 2
     assert np.corrcoef(found[:, 0], expected[:, 0])[0, 1] > 0.9
 
