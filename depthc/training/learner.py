@@ -10,13 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from depthc.compiler.modules import source_weights
+from depthc.compiler.ops import SpanControl
 from depthc.compiler.piece import Piece
 from depthc.compiler.program import Program
-from depthc.policies.gates import SemanticGate
+from depthc.policies.gates import PooledLinear, SemanticGate
 from depthc.training.lessons import Batch, Lessons
 from depthc.training.objective import Objective
 from depthc.training.pressure import Pressure
 from depthc.training.relaxed import Decide, held_open, run_relaxed, straight_through
+
+# The weight that adds to a gate's score. In a user's own gate there may be none.
+_SCORE_BIASES = {SemanticGate: "score.bias", PooledLinear: "linear.bias"}
 
 
 @dataclass(frozen=True)
@@ -66,8 +70,7 @@ class Learner(nn.Module):
 
     def after_step(self, work: float, opened: float, step: int, steps: int) -> None:
         if gating := self._gating_at(step):
-            biases = [w["score.bias"] for m, w in self._added() if isinstance(m, SemanticGate)]
-            start = gating.warmup_steps
+            start, biases = gating.warmup_steps, list(self._gate_biases())
             gating.pressure.update(work, opened, step - start, steps - start, biases)
 
     def parameter_groups(self, rates: Rates) -> list[dict[str, Any]]:
@@ -92,6 +95,11 @@ class Learner(nn.Module):
 
     def _gating_at(self, step: int) -> Gating | None:
         return self.gating if self.gating and step >= self.gating.warmup_steps else None
+
+    def _gate_biases(self) -> Iterator[Tensor]:
+        for gate in (op.gate for op in self.program.body if isinstance(op, SpanControl)):
+            if name := _SCORE_BIASES.get(type(gate.meta["source"])):
+                yield source_weights(gate)[name]
 
     def _added(self) -> Iterator[tuple[nn.Module, dict[str, Tensor]]]:
         for piece in self.program.modules():

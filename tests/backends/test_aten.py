@@ -22,6 +22,7 @@ def elementwise(x, n):
         *(f(x) for f in (torch.ceil, torch.cos, torch.erf, torch.exp, torch.neg, torch.sigmoid)),
         *(f(x) for f in (torch.sign, torch.sin, torch.tanh, torch.relu, F.silu, F.gelu)),
         *(F.gelu(x, approximate="tanh"), positive.log(), positive.sqrt(), positive.rsqrt()),
+        *(x.floor(), x.argmax(-1), x.argmax(1, keepdim=True)),
         *(n.abs(), n.neg(), n.sign(), n.cos(), x**3, 2**x, n**2),
         *(x + n, n - 1, 1 - x, n * 0.5, n / 2, x / x.shape[1], n + x.shape[0] * 2 - 1),
         *(x.clamp(-0.5, 0.5), n.clamp(min=1), x.clamp(max=x * 2), n.clamp(max=0.5)),

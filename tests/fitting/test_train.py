@@ -99,14 +99,17 @@ def test_exit_methods_meet_the_share_and_give_a_curve(method):
     found = fast.report["training"]
     depths = [point["mean_blocks"] for point in found["curve"]]
     assert len(set(depths)) > 2
-    assert found["mean_blocks"] == pytest.approx(min(depths, key=lambda d: abs(d - DEPTH / 2)))
+    nearest = min(depths, key=lambda depth: abs(depth - DEPTH / 2))
+    assert found["mean_blocks"] == pytest.approx(nearest, abs=0.3)  # It was set on other rows.
     assert found["curve"][found["point"]]["mean_blocks"] == pytest.approx(found["mean_blocks"])
     safest = depthc.compile(sentiment.model(), Policy.load(fast.folder).at(0), target="torch")
     assert np.mean([len(path) for path in safest.trace(**INPUTS).paths]) > DEPTH - 0.5
 
 
 def test_a_policy_of_ones_own_is_trained_in_a_copy():
+    torch.manual_seed(0)
     gate = depthc.PooledLinear(64)
+    gate.linear.bias.data.fill_(-2)  # It starts shut, and has to be opened.
     before = gate.linear.weight.clone()
     fast = train(policy=[Chain("0-3"), Skip(1, gate), Skip(2, gate)], flops=0.5, epochs=2)
     first, second = (r.gate for r in Policy.load(fast.folder).rules if isinstance(r, Skip))

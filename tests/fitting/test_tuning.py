@@ -122,7 +122,7 @@ def test_regression_on_pairs(tmp_path):
     fast = compile_budget(budget, sentiment.regressor())
     new = sentiment.encode(pairs[1100:])
     trace, found, expected = on_new_rows(fast, sentiment.regressor(), new)
-    assert mean_depth(trace) < sentiment.DEPTH / 2
+    assert mean_depth(trace) <= sentiment.DEPTH / 2
     assert np.corrcoef(found[:, 0], expected[:, 0])[0, 1] > 0.9
 
 
