@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from finetune import with_new_head
+from scoring import TestSet, test_file
 from study import Study, add_options
 
 import depthc
@@ -31,10 +32,9 @@ ABLATIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def figures(model: depthc.CompiledModel) -> dict[str, float]:
+def figures(study: Study, model: depthc.CompiledModel) -> dict[str, float]:
     found = model.report["training"]
-    return {name: 100 * score for name, score in found["holdout"]["scores"].items()} | {
-        "FLOPs saved": 100 * (1 - found["flops_share"]),
+    return TestSet(test_file(study.data), model).score(model) | {
         "gates that vary": sum(gate["varies"] for gate in found["gates"]),
         "added parameters": found["added_parameters"],
         "seconds": found["run"]["seconds"],
@@ -43,7 +43,7 @@ def figures(model: depthc.CompiledModel) -> dict[str, float]:
 
 def claim(studies: list[Study]) -> None:
     for method in ("dense", "gates"):
-        runs = [figures(study.train(method, method=method)) for study in studies]
+        runs = [figures(study, study.train(method, method=method)) for study in studies]
         columns = {name: [run[name] for run in runs] for name in runs[0]}
         found = {
             name: [statistics.mean(column), *([statistics.stdev(column)] if column[1:] else [])]
@@ -62,7 +62,7 @@ def ablations(study: Study) -> None:
     }
     for name, settings in (ABLATIONS | {"no warm-up": cold}).items():
         try:
-            found: Any = figures(study.train(name, **settings))
+            found: Any = figures(study, study.train(name, **settings))
         except depthc.DepthcError as error:
             found = str(error)
         print(study.data.name, name, json.dumps(found), flush=True)

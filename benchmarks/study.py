@@ -11,9 +11,10 @@ from typing import Any
 
 import pandas as pd
 from finetune import CACHE, Schedule, finetune, training_rows
-from scoring import test_file
 
 import depthc
+
+HOLDOUT_ROWS = 64
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -55,8 +56,9 @@ class Study:
         return depthc.load(self.folder / name)
 
     def train(self, name: str, model: Any = None, **settings: Any) -> depthc.CompiledModel:
-        """The test split is the holdout: `train` only reports on it, and sets nothing by it."""
-        usual = {"epochs": self.args.epochs, "seed": self.seed, "holdout": test_file(self.data)}
+        """The holdout is small, because the studies do their own scoring."""
+        holdout = pd.read_json(self.data / "validation.jsonl", lines=True)[:HOLDOUT_ROWS]
+        usual = {"epochs": self.args.epochs, "seed": self.seed, "holdout": holdout}
         usual |= {
             "batch_size": self.args.batch_size,
             "warmup": 0,
