@@ -65,6 +65,7 @@ def observe(
     dense: Program, encoder: TextEncoder, rows: Sequence[Tokens], description: str
 ) -> Observations:
     batches = [[rows[index] for index in batch] for batch in encoder.batches(rows)]
+    batches.reverse()  # Longest first, so that later batches fit in the memory that it frees.
     seen, device = [], fitting_device()
     with on_fitting_device(dense):
         for batch in track(batches, description):

@@ -29,6 +29,7 @@ from depthc.policies.heads import LearningHead
 from depthc.policies.policy import Policy
 from depthc.policies.rules import Exit, Weights
 from depthc.runtime.text import TextEncoder, Tokens
+from depthc.training.memory import release_freed_memory
 
 # Every block's stream is kept for every fitting token, so this caps both memory and time.
 MAX_STORED_BYTES = 4e9
@@ -58,6 +59,7 @@ def propose(subject: Subject, rows: Sequence[Row], budget: Budget) -> Proposal:
     heads = [fitter.untrained(0, FIRST_HEAD_WIDTH), *heads] if budget.tune else heads
     logits, answered = training.logits, training.rows
     del training, fitter
+    release_freed_memory()
 
     unseen = _grown(stored[:held], growth, encoder)
     if budget.tune:

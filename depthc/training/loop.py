@@ -20,6 +20,7 @@ from depthc.progress import say, track
 from depthc.training.checkpoint import Checkpoint
 from depthc.training.learner import Learner, Rates
 from depthc.training.lessons import Batch
+from depthc.training.memory import release_freed_memory
 
 _RAMP = 0.06  # The share of the steps over which the learning rates rise.
 _MOST_GRADIENT_NORM = 1.0
@@ -42,12 +43,14 @@ def run_training(
 ) -> Trained:
     """Trains the learner's weights in place, and the gates and heads that they came from."""
     began = time.perf_counter()
+    release_freed_memory()
     try:
         loop = _Loop(learner, batches, rates, checkpoint)
         start = loop.run()
     finally:
         learner.to("cpu")
     learner.write_back()
+    release_freed_memory()
     processes, precision = loop.accelerator.num_processes, "bf16" if loop.bf16 else "fp32"
     return Trained(len(batches), start, time.perf_counter() - began, processes, precision)
 
@@ -154,4 +157,5 @@ class _Loop:
             return  # These gates may be collapsing, so keep the checkpoint from before.
         if self.accelerator.is_main_process:
             self.checkpoint.write(self.learner, self.optimizer, step)
+        release_freed_memory()
         self.saved_at = time.monotonic()
