@@ -12,6 +12,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from depthc.api import compile as compile
+    from depthc.api import export as export
     from depthc.api import train as train
     from depthc.errors import DepthcError as DepthcError
     from depthc.fitting.budget import Budget as Budget
@@ -33,12 +34,15 @@ if TYPE_CHECKING:
     from depthc.policies.rules import Route as Route
     from depthc.policies.rules import Skip as Skip
     from depthc.policies.rules import Weights as Weights
+    from depthc.prompted import Prompted as Prompted
+    from depthc.runtime.language import LanguageModel as LanguageModel
+    from depthc.runtime.loader import load as load
     from depthc.runtime.model import CompiledModel as CompiledModel
-    from depthc.runtime.model import load as load
     from depthc.training.checkpoint import Checkpoints as Checkpoints
 
 _NAMES = {
-    "api": ["compile", "train"],
+    "api": ["compile", "export", "train"],
+    "prompted": ["Prompted"],
     "errors": ["DepthcError"],
     "fitting.budget": ["Budget"],
     "policies.gates": [
@@ -49,7 +53,9 @@ _NAMES = {
     "policies.policy": ["Policy"],
     "policies.rules": ["Chain", "Exit", "Loop", "Parallel", "Route", "Skip", "Weights"],
     "training.checkpoint": ["Checkpoints"],
-    "runtime.model": ["CompiledModel", "load"],
+    "runtime.model": ["CompiledModel"],
+    "runtime.language": ["LanguageModel"],
+    "runtime.loader": ["load"],
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,17 +12,20 @@ import torch
 from depthc.backends.target import Target
 from depthc.errors import ArtifactError, CaptureError, PolicyError, TrainingError
 from depthc.evaluation.data import Columns, read_examples
+from depthc.exporting import check_exportable, export_chain
 from depthc.fitting.budget import Budget
 from depthc.fitting.fit import fit
+from depthc.fitting.language.budget import fit_language
+from depthc.fitting.language.training import LanguageTraining
 from depthc.fitting.presets import METHODS
 from depthc.fitting.recipe import Recipe, check_choice
-from depthc.fitting.split import split_for_training
 from depthc.fitting.subject import Subject
 from depthc.fitting.train import Training
 from depthc.packaging import package
 from depthc.passes.pipeline import apply_policy
 from depthc.policies.policy import Policy
 from depthc.progress import working
+from depthc.prompted import Prompted
 from depthc.runtime.model import CompiledModel
 from depthc.sources import Model, SourceModel
 from depthc.training.checkpoint import Checkpoints
@@ -47,7 +52,7 @@ def compile(
         example_inputs: A dict of tensors, batch first. Made for you for a transformers model.
         processor: The model's tokenizer. It is stored, so that the artifact takes text.
         target: "onnxruntime", or "torch" for the interpreter.
-        precision: "fp32", or "int8" on ONNX Runtime.
+        precision: "fp32", or on ONNX Runtime "int8", and "int4" for a language model.
         stack: The path of the list of blocks, when the model has several.
         threads: For ONNX Runtime; by default, one for each core.
     """
@@ -55,16 +60,14 @@ def compile(
     budget = policy if isinstance(policy, Budget) else None
     given = budget.earlier if budget else Policy.of(policy)
     source = SourceModel.of(model, processor, needs_text=budget is not None)
-    if given.fingerprint not in (None, source.fingerprint):
-        raise PolicyError(
-            f"The policy was made for another model: it expects weights with the fingerprint "
-            f"{given.fingerprint}, and these have {source.fingerprint}. Fit it again for this "
-            "model, or use Policy(*policy.rules) to apply it regardless."
-        )
+    _check_made_for(given, source)
+    if budget and not source.is_causal:
+        budget.check_labels()
     with working("Capturing the model"):
         program = source.capture(example_inputs, stack)
     if budget:
-        fitted = fit(budget, Subject.of(source, program, "Budget"), wanted)
+        fitter = fit_language if program.origin.generates else fit
+        fitted = fitter(budget, Subject.of(source, program, "Budget"), wanted)
         fast = package(fitted.build, fitted.policy, source, {"budget": fitted.findings})
         budget.checkpoints.finish()
         return fast
@@ -92,18 +95,18 @@ def train(
     """Train gates, and a copy of the model with them, and compile the result.
 
     Args:
-        model: A classifier or regressor of text: an nn.Module, a hub name or a folder.
+        model: A classifier, a regressor or a language model: an nn.Module, a hub name or a folder.
         data: Rows as Budget takes them. Without labels, the model's own answers are learned.
         policy: Your own rules to train, in place of a method's.
         holdout: The rows to measure on; by default a tenth of `data`.
         checkpoints: Where the run saves its state. The same call resumes from it.
         settings: method, flops, penalty, backbone, epochs, batch_size, learning_rate,
-            gate_learning_rate, warmup, pooling, gate_width, soft_gates and seed.
+            gate_learning_rate, warmup, pooling, gate_width, soft_gates, window and seed.
 
     The other arguments are as for `compile` and `Budget`.
     """
-    wanted, recipe = Target(target, precision, threads), Recipe.of(settings)
-    check_choice("method", recipe.method, list(METHODS))
+    wanted = Target(target, precision, threads)
+    check_choice("method", Recipe.of(settings).method, list(METHODS))
     if policy is not None and "method" in settings:
         raise TrainingError("Give a method, or a policy of your own to train, not both.")
     given = None if policy is None else Policy.of(policy)
@@ -113,12 +116,38 @@ def train(
     source = SourceModel.of(model, processor, needs_text=True)
     with working("Capturing the model"):
         subject = Subject.of(source, source.capture(None, stack), "train")
-    split = split_for_training(examples, held_out, subject.encoder)
     checkpoints = checkpoints or Checkpoints()
-    fitted = Training(subject, split, recipe, given, checkpoints).run(wanted)
+    kind = LanguageTraining if subject.captured.origin.generates else Training
+    fitted = kind.of(subject, examples, held_out, settings, given, checkpoints).run(wanted)
     fast = package(fitted.build, fitted.policy, source, {"training": fitted.findings})
     checkpoints.finish()
     return fast
+
+
+def export(
+    model: Model,
+    policy: Any,
+    path: str | os.PathLike[str],
+    *,
+    processor: Any = None,
+    stack: str | None = None,
+) -> None:
+    """Save a static chain, with any trained weights, as an ordinary transformers checkpoint."""
+    given = Policy.of(policy)
+    check_exportable(given, Path(path))
+    source = SourceModel.of(model, processor, needs_text=True)
+    _check_made_for(given, source)
+    with working("Saving the chain"):
+        export_chain(source, source.capture(None, stack), given, Path(path))
+
+
+def _check_made_for(policy: Policy, source: SourceModel) -> None:
+    if policy.fingerprint not in (None, source.fingerprint):
+        raise PolicyError(
+            f"The policy was made for another model: it expects weights with the fingerprint "
+            f"{policy.fingerprint}, and these have {source.fingerprint}. Fit it again for this "
+            "model, or use Policy(*policy.rules) to apply it regardless."
+        )
 
 
 def dense_baselines(
@@ -130,14 +159,15 @@ def dense_baselines(
     if origin.name is None:
         raise ArtifactError(f"The artifact came from a model that has no name or folder. {remedy}")
     try:
-        source = SourceModel.of(origin.name)
+        asked = fast.manifest.question
+        source = SourceModel.of(Prompted(origin.name, **vars(asked)) if asked else origin.name)
     except CaptureError as error:
         raise ArtifactError(f"{error} {remedy}") from error
     if source.fingerprint != origin.fingerprint:
         raise ArtifactError(
             f"The weights in {origin.name!r} are not those that were compiled. {remedy}"
         )
-    example = fast.encoder.feed(fast.encoder.encode(["a short example text"]))
+    example = None if asked else fast.encoder.feed(fast.encoder.encode(["a short example text"]))
     with working("Building the dense model"):
         program = apply_policy(source.capture(example, origin.stack), Policy())
         dense = {

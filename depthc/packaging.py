@@ -13,6 +13,7 @@ from depthc.evaluation.tasks import Regressor
 from depthc.policies.policy import Policy
 from depthc.runtime.classifier import Classifier
 from depthc.runtime.folders import copy_artifact
+from depthc.runtime.loader import model_class
 from depthc.runtime.manifest import POLICY_FILE, TOKENIZER_FILE, Manifest, Source
 from depthc.runtime.model import CompiledModel
 from depthc.sources import SourceModel
@@ -35,6 +36,8 @@ def package(
         classifier=task if isinstance(task, Classifier) else None,
         regression=isinstance(task, Regressor),
         text=encoder.settings if encoder else None,
+        language=source.language(program),
+        question=source.question,
     )
     source.save_description(folder)
     if encoder is not None:
@@ -51,7 +54,7 @@ def package(
         if build.target.name == "torch":
             _add_onnx_model(build, manifest, destination)
 
-    return CompiledModel(manifest, build.engine, folder, program=program, write=write)
+    return model_class(manifest)(manifest, build.engine, folder, program=program, write=write)
 
 
 def _add_onnx_model(build: Build, manifest: Manifest, folder: Path) -> None:

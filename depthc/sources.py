@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import hashlib
 import inspect
 import os
 import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,11 +20,14 @@ from torch import Tensor, nn
 
 from depthc.compiler.capture import Conventions, capture
 from depthc.compiler.graphs import dims, results
+from depthc.compiler.precision import MOST_COPIED_WEIGHTS
 from depthc.compiler.program import Program
 from depthc.errors import CaptureError, summary_of
 from depthc.evaluation.tasks import Regressor, Task
+from depthc.passes.cache_attention import check_cacheable
+from depthc.progress import say
 from depthc.runtime.classifier import Classifier
-from depthc.runtime.manifest import TextSettings
+from depthc.runtime.manifest import Language, Question, TextSettings
 from depthc.runtime.text import TEXT_INPUTS, TextEncoder
 
 Model = nn.Module | str | os.PathLike[str]
@@ -47,6 +52,8 @@ class SourceModel:
                 "a folder."
             )
         source = cls(module, processor)
+        if processor is None and source.question:
+            source.processor = processor = module.processor
         takes_text = getattr(module, "main_input_name", None) == "input_ids"
         if processor is None and takes_text and source.name and (named or needs_text):
             source.processor = _load_tokenizer(source.name)
@@ -61,13 +68,37 @@ class SourceModel:
         name = getattr(self.module, "name_or_path", None) or None
         return str(Path(name).resolve()) if name and os.path.isdir(name) else name
 
+    @property
+    def question(self) -> Question | None:
+        question = getattr(self.module, "question", None)
+        return question if isinstance(question, Question) else None
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether it is a language model of transformers that is told its tokens' positions."""
+        if not self._from_transformers or getattr(self.config, "is_encoder_decoder", False):
+            return False
+        takes_positions = "position_ids" in inspect.signature(self.module.forward).parameters
+        return isinstance(self.module, transformers.GenerationMixin) and takes_positions
+
     @cached_property
     def fingerprint(self) -> str:
         return weights_fingerprint(self.module)
 
     def capture(self, example_inputs: Mapping[str, Any] | None, stack: str | None) -> Program:
         example = self._example() if example_inputs is None else example_inputs
-        return capture(self.module, example, stack=stack, conventions=self._conventions())
+        plain = functools.partial(
+            capture, self.module, stack=stack, conventions=self._conventions()
+        )
+        usual = isinstance(example, Mapping) and {"input_ids"} <= set(example) <= set(TEXT_INPUTS)
+        if not (self.is_causal and usual):
+            return plain(example)
+        try:
+            return self._capture_for_a_cache(plain)
+        except CaptureError as error:
+            program = plain(example)
+            say(f"This model takes no cache, so it can score text and not generate: {error}")
+            return program
 
     def encoder(self, program: Program) -> TextEncoder | None:
         """None unless there is a tokenizer, and it makes all of the program's inputs."""
@@ -81,6 +112,8 @@ class SourceModel:
         pad_ids = [self.processor.pad_token_id, getattr(self.config, "pad_token_id", None), 0]
         pad_id = next(n for n in pad_ids if n is not None)
         settings = TextSettings(limit, pad_id, self.processor.truncation_side)
+        if self.question:  # The end of a prompt is what asks.
+            settings = replace(settings, cut_side="left", template=self.question.prompt)
         return TextEncoder(tokenizer.to_str(), settings, signature)
 
     def task(self, program: Program) -> Task | None:
@@ -97,6 +130,20 @@ class SourceModel:
         names = getattr(self.config, "id2label", None) or {}
         return Classifier([str(names.get(i, i)) for i in range(classes)], multi_label)
 
+    def language(self, program: Program) -> Language | None:
+        if not program.origin.generates:
+            return None
+        transformers_model: Any = self.module
+        template = getattr(self.processor, "chat_template", None)
+        special = getattr(self.processor, "special_tokens_map", {})
+        return Language(
+            vocabulary=dims(results(program.head.piece.graph)[0])[-1],
+            defaults=transformers_model.generation_config.to_diff_dict(),
+            routes_by_prompt=program.routes_by_prompt,
+            chat_template=template.get("default") if isinstance(template, dict) else template,
+            special_tokens={name: text for name, text in special.items() if isinstance(text, str)},
+        )
+
     def save_description(self, folder: Path) -> None:
         """The config and processor files, for tools that read an artifact as a model folder."""
         for part in (self.config, self.processor):
@@ -106,6 +153,22 @@ class SourceModel:
     @property
     def _from_transformers(self) -> bool:
         return hasattr(self.module, "main_input_name") and hasattr(self.config, "model_type")
+
+    def _capture_for_a_cache(self, plain: Callable[[Mapping[str, Tensor]], Program]) -> Program:
+        ids = self._random_ids()
+        ones = torch.ones_like(ids)
+        with _whole_kernels(self.module):
+            program = plain(
+                {"input_ids": ids, "attention_mask": ones, "position_ids": ones.cumsum(1) - 1}
+            )
+        origin = replace(program.origin, generates=True)
+        program = Program(origin, program.embed, program.body, program.head)
+        check_cacheable(program)
+        return program
+
+    def _random_ids(self) -> Tensor:
+        vocabulary, generator = self.config.vocab_size, torch.Generator().manual_seed(0)
+        return torch.randint(vocabulary // 2, vocabulary, (2, _EXAMPLE_LENGTH), generator=generator)
 
     def _conventions(self) -> Conventions:
         if not self._from_transformers:
@@ -145,12 +208,33 @@ class SourceModel:
         if callable(self.processor):
             made = self.processor(["a short example text"] * 2, return_tensors="pt")
             return {name: made[name] for name in parameters if name in made}
-        vocabulary = self.config.vocab_size
-        ids = torch.randint(vocabulary // 2, vocabulary, (2, _EXAMPLE_LENGTH), generator=generator)
+        ids = self._random_ids()
         example = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         if getattr(self.config, "type_vocab_size", 0) > 1:
             example["token_type_ids"] = torch.zeros_like(ids)
         return example
+
+
+@contextlib.contextmanager
+def _whole_kernels(model: Any) -> Iterator[None]:
+    """For a while, attention and experts are each one call, which the graph then shows."""
+    config = model.config
+    wanted = {"_experts_implementation": "grouped_mm"} if _has_experts(model) else {}
+    # The fused attention leaves out a cap on the scores, so that would be another model.
+    if model._supports_sdpa and not getattr(config, "attn_logit_softcapping", None):
+        wanted["_attn_implementation"] = "sdpa"
+    before = {name: getattr(config, name) for name in wanted}
+    try:
+        for name, kind in wanted.items():
+            setattr(config, name, kind)
+        yield
+    finally:
+        for name, kind in before.items():
+            setattr(config, name, kind)
+
+
+def _has_experts(model: nn.Module) -> bool:
+    return any(name.endswith("experts") for name, _ in model.named_modules())
 
 
 def weights_fingerprint(*modules: nn.Module) -> str:
@@ -167,8 +251,12 @@ def _load_model(name: str) -> nn.Module:
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         saved_as = getattr(transformers, (config.architectures or ["AutoModel"])[0])
+        with torch.device("meta"):
+            large = (
+                transformers.AutoModel.from_config(config).num_parameters() > MOST_COPIED_WEIGHTS
+            )
         model, loading = saved_as.from_pretrained(
-            name, dtype=torch.float32, output_loading_info=True
+            name, dtype="auto" if large else torch.float32, output_loading_info=True
         )
     except Exception as error:
         raise CaptureError(

@@ -1,6 +1,9 @@
+import sys
+
 import pytest
 
 import depthc
+from depthc.cli.main import main
 from tests import models, sentiment
 
 
@@ -29,3 +32,17 @@ def private_cache(monkeypatch, tmp_path):
 def any_speed(monkeypatch):
     """Takes the clock out of Budget's choice: tests must not depend on timing."""
     monkeypatch.setattr("depthc.fitting.fit.MIN_SPEEDUP", 0)
+
+
+@pytest.fixture(name="depthc")
+def command_line(monkeypatch, capsys):
+    """Runs a command; gives its exit status, its output and its errors."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["depthc", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run

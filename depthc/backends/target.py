@@ -23,7 +23,7 @@ from depthc.runtime.signature import ROUTE_OUTPUT, Signature
 
 Arrays = dict[str, np.ndarray]
 
-PRECISIONS = {"onnxruntime": ("fp32", "int8"), "torch": ("fp32",)}
+PRECISIONS = {"onnxruntime": ("fp32", "int8", "int4"), "torch": ("fp32",)}
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Target:
             return Build(self, program, TorchEngine(program), Scratch())
         scratch = Scratch()
         try:
-            write_model(program, scratch.path, int8=self.precision == "int8")
+            write_model(program, scratch.path, self.precision)
         except OSError as error:
             raise BackendError(
                 f"Cannot write the model to {scratch.path}: {error}. TMPDIR chooses the place."
@@ -77,7 +77,7 @@ class Build:
 
 
 def _check_against_interpreter(program: Program, engine: Engine, *, exact: bool) -> None:
-    """Run a padded batch, and a shape that was never traced. int8 is only checked to run."""
+    """Run a padded batch, and a shape that was never traced. Only fp32 is held to the numbers."""
     for inputs in (program.origin.example, other_shape(program)):
         feed = {name: tensor.numpy() for name, tensor in inputs.items()}
         found = engine.run(feed)

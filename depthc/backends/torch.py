@@ -7,20 +7,29 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
+from depthc.compiler.decoder import CACHE
 from depthc.compiler.program import Program
+from depthc.compiler.tokens import Cache, TokenState
 from depthc.runtime.signature import ROUTE_OUTPUT, WATCH_OUTPUT
 
 
 class TorchEngine:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, cache: Cache | None = None) -> None:
         self.program = program
+        self.cache = cache
+
+    def with_cache(self, rows: int, capacity: int) -> TorchEngine:
+        return TorchEngine(self.program, Cache(capacity))
 
     @torch.inference_mode()
     def run(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         device = self.program.embed.piece.device
-        state = self.program({name: torch.tensor(a, device=device) for name, a in feed.items()})
+        inputs = {name: torch.tensor(array, device=device) for name, array in feed.items()}
+        state = self.program({**inputs, CACHE: self.cache})
         outputs = dict(zip(self.program.signature.outputs, state.answers, strict=True))
         if state.route:
-            outputs[ROUTE_OUTPUT] = torch.stack(state.route, dim=1)
+            route = torch.stack(state.route, dim=1)
+            by_token = isinstance(state, TokenState)
+            outputs[ROUTE_OUTPUT] = state.layout.spread(route) if by_token else route
         outputs |= {WATCH_OUTPUT.format(i): seen for i, seen in enumerate(state.watched)}
         return {name: tensor.cpu().numpy() for name, tensor in outputs.items()}

@@ -17,17 +17,23 @@ _MODELS = ("compiled", "dense")
 
 
 def show_plan(
-    stack: str, block_count: int, signature: Signature, plan: Sequence[Step], tokens: int
+    stack: str,
+    block_count: int,
+    signature: Signature,
+    plan: Sequence[Step],
+    tokens: int,
+    generates: bool,
 ) -> None:
     tokens = min(tokens, signature.max_length or tokens)
     row = f"one row of {tokens} tokens" if signature.length_input else "one row"
+    row = f"a token that is number {tokens} of its text" if generates else row
     print(f"{block_count} blocks in {stack}. Cost of each step for {row}:")
-    table = _table("step", "blocks", "MFLOPs", "gate MFLOPs")
+    table = new_table("step", "blocks", "MFLOPs", "gate MFLOPs")
     for step in plan:
         work, gate = (cost.at(tokens, tokens) / 1e6 for cost in (step.cost, step.gate_cost))
         blocks = f"{format_blocks(step.blocks)} {step.part or ''}".strip()
         table.add_row(step.op, blocks, f"{work:,.3f}", f"{gate:,.3f}" * (gate > 0))
-    _show(table)
+    show_table(table)
 
 
 def show_report(report: Mapping[str, Any]) -> None:
@@ -42,14 +48,14 @@ def show_curve(report: Mapping[str, Any]) -> None:
     if not findings.get("curve"):
         return
     metric = [findings["holdout"]["metric"]] if "metric" in findings["holdout"] else []
-    table = _table("point", "blocks", "agreement", *metric, "")
+    table = new_table("point", "blocks", "agreement", *metric, "")
     for point in findings["curve"]:
         shares = [f"{point[name]:.2%}" for name in ("agreement", "score") if name in point]
         notes = [name for name in ("tuned", "passed") if point[name]]
         notes += ["chosen"] * (point["point"] == findings["point"])
         table.add_row(str(point["point"]), f"{point['mean_blocks']:.2f}", *shares, ", ".join(notes))
     print("Its curve, on the holdout. Compile another point with --policy DIR --point N.")
-    _show(table)
+    show_table(table)
 
 
 def _findings(report: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -57,7 +63,7 @@ def _findings(report: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def show_bench(results: Mapping[str, Any]) -> None:
-    table = _table("", *(f"{name} {results['precision'][name]}" for name in _MODELS), "gain")
+    table = new_table("", *(f"{name} {results['precision'][name]}" for name in _MODELS), "gain")
 
     def add(
         name: str, by_model: Mapping[str, Any], show: Callable[[Any], str], gain: str = ""
@@ -76,20 +82,18 @@ def show_bench(results: Mapping[str, Any]) -> None:
     for timing in results["latency"]:
         table.add_section()
         batch = f"batch {timing['batch_size']}"
-        add(f"{batch} p50, ms", timing, lambda t: _spread(t["p50_ms"]))
-        add(f"{batch} p95, ms", timing, lambda t: _spread(t["p95_ms"]))
+        add(f"{batch} p50, ms", timing, lambda t: spread_text(t["p50_ms"]))
+        add(f"{batch} p95, ms", timing, lambda t: spread_text(t["p95_ms"]))
         gain = f"{timing['speedup']['median']:.2f}x"
-        add(f"{batch} rows/s", timing, lambda t: _spread(t["rows_per_second"]), gain)
-    _show(table)
+        add(f"{batch} rows/s", timing, lambda t: spread_text(t["rows_per_second"]), gain)
+    show_table(table)
     _show_bench_notes(results)
 
 
 def _show_bench_notes(results: Mapping[str, Any]) -> None:
-    machine = results["environment"]
     print(
         f"{results['rows']:,} rows, {results['truncated']} cut to the model's limit. "
-        f"{machine['cpu']}, {machine['threads'] or machine['cores']} threads. "
-        "Times are the median round's, with the range over rounds.\n"
+        f"{machine_text(results['environment'])}\n"
         "The dense model has the same fusions and padding removal, so the gain is depth's alone."
     )
     if results["quality"]:
@@ -103,18 +107,25 @@ def _show_bench_notes(results: Mapping[str, Any]) -> None:
         print(f"Promise ({promise['statement']}) on this data: {promise['verdict']}.")
 
 
-def _spread(figure: Mapping[str, float]) -> str:
+def machine_text(machine: Mapping[str, Any]) -> str:
+    return (
+        f"{machine['cpu']}, {machine['threads'] or machine['cores']} threads. "
+        "Times are the median round's, with the range over rounds."
+    )
+
+
+def spread_text(figure: Mapping[str, float]) -> str:
     digits = 0 if figure["median"] >= 100 else 1 if figure["median"] >= 10 else 2
     median, low, high = (f"{figure[key]:.{digits}f}" for key in ("median", "low", "high"))
     return f"{median} ({low}-{high})"
 
 
-def _table(first: str, *others: str) -> Table:
+def new_table(first: str, *others: str) -> Table:
     table = Table(first, box=box.SIMPLE_HEAD)
     for name in others:
         table.add_column(name, justify="right")
     return table
 
 
-def _show(table: Table) -> None:
+def show_table(table: Table) -> None:
     Console(markup=False, highlight=False).print(table)

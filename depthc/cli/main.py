@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import sys
@@ -11,7 +12,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from depthc.cli import making
+from depthc.cli import language, making
 from depthc.cli.options import Artifact, LabelColumn, Stack, TextColumns, Threads
 from depthc.errors import DepthcError
 
@@ -24,8 +25,13 @@ app = typer.Typer(
 
 app.command("compile")(making.compile_command)
 app.command("train")(making.train_command)
+app.command("export")(making.export_command)
 
 _RUN_WINDOW = 512  # Rows that are sorted into batches, and printed, together.
+
+_generating = functools.partial(Option, rich_help_panel="Generation")
+_OPTIONS = {"max_new_tokens", "min_new_tokens", "do_sample", "temperature", "top_k", "top_p"}
+_OPTIONS |= {"repetition_penalty", "seed", "stop_strings"}
 
 
 @app.command("run")
@@ -37,16 +43,45 @@ def run_command(
     threads: Threads = None,
     text_columns: TextColumns = None,
     label_column: LabelColumn = None,
+    chat: Annotated[
+        bool, _generating("--chat", help="Send each text as a user's message.")
+    ] = False,
+    system: Annotated[str | None, _generating(help="A system message; implies --chat.")] = None,
+    stream: Annotated[bool, _generating("--stream", help="Print plain text as it comes.")] = False,
+    max_new_tokens: Annotated[int | None, _generating(show_default="the model's, or 20")] = None,
+    min_new_tokens: Annotated[int | None, _generating()] = None,
+    do_sample: Annotated[
+        bool | None, _generating("--sample/--greedy", show_default="the model's")
+    ] = None,
+    temperature: Annotated[float | None, _generating()] = None,
+    top_k: Annotated[int | None, _generating()] = None,
+    top_p: Annotated[float | None, _generating()] = None,
+    repetition_penalty: Annotated[float | None, _generating()] = None,
+    seed: Annotated[int | None, _generating()] = None,
+    stop_strings: Annotated[
+        list[str] | None, _generating("--stop", help="Text to stop at; repeatable.")
+    ] = None,
 ) -> None:
-    """Answer texts: one JSON line each, with its label, score and path."""
+    """Answer texts: one JSON line each, with its label, score and path, or its continuation."""
+    options = {
+        name: item for name, item in locals().items() if name in _OPTIONS and item is not None
+    }
+
     from depthc.evaluation.data import Columns, read_examples
     from depthc.progress import track
-    from depthc.runtime.model import load
+    from depthc.runtime.language import LanguageModel
+    from depthc.runtime.loader import load
 
     if (data is None) == (not texts):
         raise DepthcError("Give the texts as arguments, or a file as --data: one of the two.")
     examples = read_examples(data or texts, Columns(text_columns or (), label_column))
     fast = load(artifact, threads=threads)
+    if isinstance(fast, LanguageModel):
+        prompts = language.as_prompts([example.text for example in examples], chat, system)
+        language.run(fast, prompts, batch_size, stream, options)
+        return
+    if options or chat or stream or system is not None:
+        raise DepthcError(f"{artifact} does not generate text, so it takes no generation options.")
     starts = range(0, len(examples), _RUN_WINDOW)
     truncated = 0
     # On a terminal the answers themselves show the progress.
@@ -69,9 +104,21 @@ def bench_command(
         Path | None, Option(help="An artifact to compare with, in place of the source model.")
     ] = None,
     batch_sizes: Annotated[
-        list[int] | None, Option("--batch-size", min=1, help="Repeatable.", show_default="1 and 32")
+        list[int] | None,
+        Option(
+            "--batch-size", min=1, help="Repeatable.", show_default="1 and 32; 1 and 8 to generate"
+        ),
     ] = None,
-    timed_rows: Annotated[int, Option(min=1, help="Rows to draw for timing.")] = 256,
+    timed_rows: Annotated[
+        int | None, Option(min=1, help="Rows to time.", show_default="256; 8 to generate")
+    ] = None,
+    task: Annotated[
+        str | None,
+        _generating(help="perplexity, choice, letter or answer.", show_default="the file's"),
+    ] = None,
+    limit: Annotated[
+        int | None, _generating(min=1, help="Questions or windows to draw.", show_default="all")
+    ] = None,
     rounds: Annotated[int, Option(min=1, help="Times to repeat the timing.")] = 3,
     threads: Threads = None,
     text_columns: TextColumns = None,
@@ -79,16 +126,26 @@ def bench_command(
 ) -> None:
     """Measure FLOPs, latency, memory and quality beside the dense model."""
     from depthc.evaluation.data import Columns, read_examples
-    from depthc.runtime.model import load
+    from depthc.runtime.language import LanguageModel
+    from depthc.runtime.loader import load
 
-    examples = read_examples(data, Columns(text_columns or (), label_column))
-    fast = load(artifact, threads=threads)
+    columns, fast = Columns(text_columns or (), label_column), load(artifact, threads=threads)
 
     from depthc import api
     from depthc.cli import display
     from depthc.evaluation.bench import Bench, Load
+    from depthc.evaluation.language.bench import LanguageBench
+    from depthc.evaluation.language.tasks import read_task
 
-    bench = Bench(fast, examples, Load(batch_sizes or (1, 32), timed_rows, rounds, threads))
+    bench: Bench | LanguageBench
+    if isinstance(fast, LanguageModel):
+        timing = Load(batch_sizes or (1, 8), timed_rows or 8, rounds, threads)
+        bench = LanguageBench(fast, read_task(data, fast, task, limit, columns), timing)
+    elif task is None and limit is None:
+        timing = Load(batch_sizes or (1, 32), timed_rows or 256, rounds, threads)
+        bench = Bench(fast, read_examples(data, columns), timing)
+    else:
+        raise DepthcError(f"--task and --limit are for language models, and {artifact} is not one.")
     if baseline is None:
         dense, original = api.dense_baselines(fast, threads)
     else:
@@ -97,7 +154,7 @@ def bench_command(
     if as_json:
         print(json.dumps(results, indent=1))
     else:
-        display.show_bench(results)
+        (language if isinstance(fast, LanguageModel) else display).show_bench(results)
 
 
 @app.command("inspect")
@@ -116,7 +173,12 @@ def inspect_command(
         manifest.check_files(folder)
         origin = manifest.source
         display.show_plan(
-            origin.stack, origin.block_count, manifest.signature, manifest.plan, tokens
+            origin.stack,
+            origin.block_count,
+            manifest.signature,
+            manifest.plan,
+            tokens,
+            bool(manifest.language),
         )
         report = json.loads((folder / REPORT_FILE).read_bytes())
         display.show_report(report)
@@ -124,11 +186,14 @@ def inspect_command(
         return
 
     from depthc.backends.target import Target
+    from depthc.passes.cache_attention import CacheAttention
     from depthc.sources import SourceModel
 
-    program = SourceModel.of(subject).capture(None, stack)
+    program = CacheAttention()(SourceModel.of(subject).capture(None, stack))
     found, plan = program.origin, Target().plan(program)
-    display.show_plan(found.stack, found.block_count, program.signature, plan, tokens)
+    display.show_plan(
+        found.stack, found.block_count, program.signature, plan, tokens, found.generates
+    )
     print(program)
 
 

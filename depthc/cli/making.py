@@ -57,6 +57,8 @@ def compile_command(
     stack: options.Stack = None,
     text_columns: options.TextColumns = None,
     label_column: options.LabelColumn = None,
+    prompt: options.Prompt = None,
+    choices: options.Choices = None,
     checkpoint_seconds: options.CheckpointSeconds = 120,
 ) -> None:
     """Fit gates to --data, or apply a --policy, and write an ONNX artifact."""
@@ -92,7 +94,7 @@ def compile_command(
         if data is not None:
             chosen = api.Budget(data, checkpoints=checkpoints, **fitting)
         built = _given(target=target, precision=precision, stack=stack, threads=threads)
-        _deliver(api.compile(model, chosen, **built), output)
+        _deliver(api.compile(_asked(model, prompt, choices), chosen, **built), output)
 
 
 def train_command(
@@ -114,7 +116,10 @@ def train_command(
         str | None, Option(help="In place of a method, a chain or a policy file to train.")
     ] = None,
     flops: Annotated[
-        float | None, Option(help="The share of the FLOPs to aim for.", show_default="0.6")
+        float | None,
+        Option(
+            help="The share of the FLOPs to aim for.", show_default="0.6; 0.8 for a language model"
+        ),
     ] = None,
     penalty: Annotated[
         float | None, Option(help="Instead, λ: the loss's weight on the share of blocks run.")
@@ -122,8 +127,13 @@ def train_command(
     backbone: Annotated[
         str | None, Option(help="frozen, lora or full.", show_default="the method's")
     ] = None,
-    epochs: float = 3,
-    batch_size: Annotated[int, Option(help="Rows in a step, over all processes.")] = 32,
+    epochs: Annotated[float | None, Option(show_default="3; 1 for a language model")] = None,
+    batch_size: Annotated[
+        int | None, Option(help="Rows in a step, over all processes.", show_default="32; 4 windows")
+    ] = None,
+    window: Annotated[
+        int | None, Option(help="For a language model, the tokens in a row.", show_default="256")
+    ] = None,
     learning_rate: Annotated[
         float | None, Option(help="The backbone's.", show_default="2e-5; 2e-4 for lora")
     ] = None,
@@ -143,12 +153,14 @@ def train_command(
     stack: options.Stack = None,
     text_columns: options.TextColumns = None,
     label_column: options.LabelColumn = None,
+    prompt: options.Prompt = None,
+    choices: options.Choices = None,
     checkpoint_seconds: options.CheckpointSeconds = 120,
     resume: options.Resume = None,
 ) -> None:
     """Train skip gates, or another method, with a copy of the model, and write an artifact."""
     settings = _given(**locals())  # The options have the names of `depthc.train`'s arguments.
-    for name in ("output", "checkpoint_seconds", "resume"):
+    for name in ("model", "output", "prompt", "choices", "checkpoint_seconds", "resume"):
         settings.pop(name, None)
 
     from depthc.runtime.folders import check_replaceable
@@ -158,7 +170,31 @@ def train_command(
     from depthc import api
 
     with _checkpoints(output, checkpoint_seconds, resume) as checkpoints:
-        _deliver(api.train(checkpoints=checkpoints, **settings), output)
+        _deliver(
+            api.train(_asked(model, prompt, choices), checkpoints=checkpoints, **settings), output
+        )
+
+
+def export_command(
+    model: options.Model,
+    output: Annotated[Path, Option("--output", "-o", help="A new folder for the checkpoint.")],
+    policy: Annotated[str, Option(help="A chain, or a policy file or artifact that holds one.")],
+    stack: options.Stack = None,
+) -> None:
+    """Save a static chain as an ordinary transformers checkpoint."""
+    from depthc import api
+
+    api.export(model, policy, output, stack=stack)
+    print(f"Saved to {output}")
+
+
+def _asked(model: str, prompt: str | None, choices: list[str] | None) -> Any:
+    from depthc.prompted import Prompted
+
+    if (prompt is None) != (not choices):
+        raise DepthcError("--prompt and --choice go together: give a --choice for each class.")
+    # A shell has no easy way to type a line break.
+    return Prompted(model, prompt.replace("\\n", "\n"), choices) if prompt and choices else model
 
 
 def _given(**settings: Any) -> dict[str, Any]:

@@ -14,10 +14,16 @@ TextColumns = Annotated[
     list[str] | None, Option("--text-column", help="The column of text; twice for a pair.")
 ]
 LabelColumn = Annotated[str | None, Option(help="The column of labels.")]
-Precision = Annotated[str, Option(help="fp32 or int8.")]
+Precision = Annotated[str, Option(help="fp32 or int8; int4 too for a language model.")]
 Target = Annotated[str, Option(help="onnxruntime or torch.")]
 Threads = Annotated[int | None, Option(min=1, help="Threads to run on; by default, all cores.")]
 Stack = Annotated[str | None, Option(help="Which list of blocks, if the model has several.")]
+Prompt = Annotated[
+    str | None, Option(help="Makes a classifier of a language model; {text} stands for each row.")
+]
+Choices = Annotated[
+    list[str] | None, Option("--choice", help="With --prompt, a class's word; in label order.")
+]
 CheckpointSeconds = Annotated[
     float, Option(min=0, help="The time between checkpoints, which go in DIR.checkpoints.")
 ]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import copy
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -16,6 +14,7 @@ from depthc.compiler.calling import FlatCall
 from depthc.compiler.cutting import Pieces, cut_model
 from depthc.compiler.graphs import dims, results, symbols
 from depthc.compiler.padding import find_padding, with_padded_row
+from depthc.compiler.precision import in_float32
 from depthc.compiler.program import Origin, Program
 from depthc.compiler.stacks import choose_stack
 from depthc.compiler.tracing import Trace, evaluating, trace
@@ -44,7 +43,7 @@ def capture(
     """Split a model into blocks. The model is left as it was."""
     conventions = conventions or Conventions()
     example = _as_batch(example_inputs)
-    flat = FlatCall(_float32_on_cpu(model), example, conventions.options)
+    flat = FlatCall(in_float32(model), example, conventions.options)
     returns, outputs = _call(flat, example)
     traced = _export(flat, example)
     found = choose_stack(traced.graph, stack)
@@ -100,15 +99,6 @@ def _as_batch(example_inputs: Mapping[str, Any]) -> dict[str, Tensor]:
     if all(t.shape[1:] == (1,) and not t.is_floating_point() for t in example.values()):
         example = {name: tensor.repeat(1, 4) for name, tensor in example.items()}
     return example
-
-
-def _float32_on_cpu(model: nn.Module) -> nn.Module:
-    def ready(tensor: Tensor) -> bool:
-        return tensor.is_cpu and (tensor.dtype == torch.float32 or not tensor.is_floating_point())
-
-    if all(map(ready, itertools.chain(model.parameters(), model.buffers()))):
-        return model
-    return copy.deepcopy(model).to("cpu", torch.float32)
 
 
 def _call(flat: FlatCall, inputs: Mapping[str, Tensor]) -> tuple[str, dict[str, Tensor]]:

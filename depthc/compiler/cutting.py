@@ -104,6 +104,15 @@ def cut(
     return Piece(trace.weights, graph)
 
 
+def cut_piece(owner: Piece, inputs: Mapping[fx.Node, str], ends: Sequence[fx.Node]) -> Piece:
+    """Part of a piece's graph, or of a copy of it. The side inputs that it needs stay inputs."""
+
+    def side_name(node: fx.Node) -> str | None:
+        return str(node.target) if node.op == "placeholder" else None
+
+    return cut(Trace(ends[0].graph, [], owner.weights, {}), inputs, ends, side_name)
+
+
 def _owners(graph: fx.Graph, stack: Stack) -> dict[fx.Node, int]:
     """The one piece that computes each node: a block's index, the next index for the head."""
     owners: dict[fx.Node, int] = {}

@@ -13,6 +13,9 @@ aten = torch.ops.aten
 # An int for a fixed size, a sympy expression for one that varies.
 Dims = tuple[Any, ...]
 
+# (rows sorted by expert, [experts, inputs, outputs], where each expert's rows end)
+EXPERT_PRODUCTS = ("_grouped_mm", "grouped_mm_fallback")
+
 
 def value(node: fx.Node) -> Any:
     """The fake tensor or symbolic number that stands for the node's result."""

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from torch import fx
 
-from depthc.compiler.cutting import cut
-from depthc.compiler.graphs import Dims, descendants, dims, op_name, placeholders, results
+from depthc.compiler.cutting import cut_piece
+from depthc.compiler.graphs import Dims, descendants, dims, op_name, results
 from depthc.compiler.piece import HIDDEN, Piece
 from depthc.compiler.stacks import bottlenecks
-from depthc.compiler.tracing import Trace
-from depthc.compiler.weights import piece_weights
 
 
 def halves(block: Piece) -> tuple[Piece, Piece] | None:
@@ -17,12 +15,8 @@ def halves(block: Piece) -> tuple[Piece, Piece] | None:
     middle = _middle(block)
     if middle is None:
         return None
-    inputs = placeholders(block.graph)
-    whole = Trace(block.graph, inputs, piece_weights(block), {})
-    sides = {node: str(node.target) for node in inputs if node is not block.stream}
-    first = cut(whole, {block.stream: HIDDEN}, [middle], sides.get)
-    second = cut(whole, {middle: HIDDEN}, results(block.graph), sides.get)
-    return first, second
+    first = cut_piece(block, {block.stream: HIDDEN}, [middle])
+    return first, cut_piece(block, {middle: HIDDEN}, results(block.graph))
 
 
 def _middle(block: Piece) -> fx.Node | None:

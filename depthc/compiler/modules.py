@@ -16,7 +16,6 @@ from depthc.compiler.padding import scramble
 from depthc.compiler.piece import HIDDEN, MASK, Piece
 from depthc.compiler.program import Program
 from depthc.compiler.tracing import Trace, trace
-from depthc.compiler.weights import piece_weights
 from depthc.errors import PolicyError, summary_of
 
 _ROWS = 3
@@ -46,12 +45,18 @@ class _Adapter(nn.Module):
         return (result.float(),)
 
 
-def stream_reader(program: Program, module: nn.Module, *, scores: bool = False) -> Piece:
-    """A piece for `module(hidden, mask)`. `scores` says that it gives one number a row."""
+def stream_reader(
+    program: Program, module: nn.Module, *, scores: bool = False, per_token: bool = False
+) -> Piece:
+    """A piece for `module(hidden, mask)`. `scores` says that it gives one number a row.
+
+    With `per_token` its rows are one token long, so it cannot see what comes later.
+    """
     stream = program.embed.piece.stream
     hidden = _random_rows(example_shape(stream))
+    hidden = hidden[:, :1].contiguous() if per_token else hidden
     mask = torch.ones(hidden.shape[:2], dtype=torch.bool)
-    free = _free_axes(dims(stream))
+    free = [] if per_token else _free_axes(dims(stream))
     inputs = {HIDDEN: hidden, MASK: mask}
     piece = _piece(_Adapter(module, scores), inputs, [free, [axis for axis in free if axis == 1]])
     _check_rows_stand_alone(program, piece, hidden, mask)
@@ -70,7 +75,7 @@ def answer_reader(head: Piece, gate: nn.Module, history: int = 0) -> Piece:
 
 def source_weights(piece: Piece) -> dict[str, Tensor]:
     """A piece's own copies of its module's weights, under that module's names for them."""
-    return {path.removeprefix("module."): weight for path, weight in piece_weights(piece).items()}
+    return {path.removeprefix("module."): weight for path, weight in piece.weights.items()}
 
 
 def _random_rows(shape: Sequence[int]) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -84,9 +85,15 @@ class Parallel(Op):
     def blocks(self) -> list[int]:
         return [block.index for block in self.body]
 
+    def with_span(self, span: Sequence[Block]) -> Parallel:
+        return Parallel(span)
+
     def forward(self, state: State) -> State:
-        streams = torch.stack([block(state).hidden for block in self.body])
-        return replace(state, hidden=streams.mean(0))
+        entering, streams = state.hidden, []
+        for block in self.body:
+            state = block(replace(state, hidden=entering))
+            streams.append(state.hidden)
+        return replace(state, hidden=torch.stack(streams).mean(0))
 
 
 class Control(Op):
@@ -106,10 +113,17 @@ class Control(Op):
 
 
 class SpanControl(Control):
-    """A control op that runs a span of blocks some number of times."""
+    """A control op that runs a span of blocks up to `cap` times.
 
-    def __init__(self, span: Sequence[Block], gate: Piece) -> None:
+    In a language model the gate decides for each token, or else once, from the prompt.
+    """
+
+    def __init__(
+        self, span: Sequence[Block], gate: Piece, cap: int = 1, per_token: bool = False
+    ) -> None:
         super().__init__(gate)
+        self.cap = cap
+        self.per_token = per_token
         self.span = nn.Sequential(*span)
         self.part = next((block.part for block in span), None)
 
@@ -121,30 +135,37 @@ class SpanControl(Control):
     def blocks(self) -> list[int]:
         return [block.index for block in self.body]
 
+    def with_span(self, span: Sequence[Block]) -> Self:
+        return type(self)(span, self.gate, self.cap, self.per_token)
+
+    def forward(self, state: State) -> State:
+        turns = state.rows if len(state.rows) == 0 else None if self.per_token else state.settled()
+        return self.decide(state) if turns is None else self.repeat(state, turns)
+
+    def repeat(self, state: State, turns: Tensor) -> State:
+        for turn in range(self.cap):
+            state = state.on_rows(turns > turn, self.span)
+        return state.record(turns)
+
 
 class Skip(SpanControl):
     """The span runs for the rows that the gate scores above zero."""
 
     def decide(self, state: State) -> State:
-        runs = state.call(self.gate)[0] > 0
-        return state.on_rows(runs, self.span).record(runs)
+        return self.repeat(state, state.scores(self.gate, self.per_token) > 0)
 
 
 class Loop(SpanControl):
     """The span runs, and again while the gate scores a row above zero, `cap` times at most."""
-
-    def __init__(self, span: Sequence[Block], gate: Piece, cap: int) -> None:
-        super().__init__(span, gate)
-        self.cap = cap
 
     def decide(self, state: State) -> State:
         turns = torch.zeros_like(state.rows)
         going = torch.ones_like(turns, dtype=torch.bool)
         for _ in range(self.cap):
             state, turns = state.on_rows(going, self.span), turns + going
-            going = going.index_put((going,), state.keep(going).call(self.gate)[0] > 0)
-            if not going.any():
-                break
+            if going.any():
+                again = state.keep(going).scores(self.gate, self.per_token) > 0
+                going = going.index_put((going,), again)
         return state.record(turns)
 
 
@@ -152,10 +173,7 @@ class Route(SpanControl):
     """The gate scores running the span 0, 1, 2, ... times, and each row takes its best."""
 
     def decide(self, state: State) -> State:
-        turns = state.call(self.gate)[0].argmax(-1)
-        for turn in range(int(turns.max())):
-            state = state.on_rows(turns > turn, self.span)
-        return state.record(turns)
+        return self.repeat(state, state.scores(self.gate, self.per_token).argmax(-1))
 
 
 class Exit(Control):
@@ -176,6 +194,18 @@ class Exit(Control):
         leaves = self.gate(*answers, *earlier)[0] > self.threshold
         state = state.answer(answers)
         state = replace(state, history=(*state.answers, *state.history))
+        return state.record(leaves).keep(~leaves)
+
+
+class Leave(Control):
+    """A language model's exit: tokens that score above `threshold` go straight to the head."""
+
+    def __init__(self, gate: Piece, threshold: float) -> None:
+        super().__init__(gate)
+        self.threshold = threshold
+
+    def decide(self, state: State) -> State:
+        leaves = state.call(self.gate)[0] > self.threshold
         return state.record(leaves).keep(~leaves)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,11 @@ class Piece(fx.GraphModule):
         """The residual stream that the piece reads, or else its first result."""
         inputs = dict(zip(self.input_names, placeholders(self.graph), strict=True))
         return inputs.get(HIDDEN, results(self.graph)[0])
+
+    @property
+    def weights(self) -> dict[str, torch.Tensor]:
+        paths = (str(node.target) for node in self.graph.nodes if node.op == "get_attr")
+        return {path: operator.attrgetter(path)(self) for path in paths}
 
     @property
     def device(self) -> torch.device:

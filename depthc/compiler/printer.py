@@ -18,6 +18,10 @@ def format_program(embed: ops.Embed, body: Sequence[ops.Op]) -> str:
 
 
 def describe(op: ops.Op) -> str:
+    return _action(op) + ", for each token" * (isinstance(op, ops.SpanControl) and op.per_token)
+
+
+def _action(op: ops.Op) -> str:
     match op:
         case ops.Block():
             return _blocks([op])
@@ -31,6 +35,8 @@ def describe(op: ops.Op) -> str:
             return f"route {_blocks(op.body)} for argmax {_name(op.gate)} turns"
         case ops.Exit():
             return f"exit with {_name(op.head)} if {_name(op.gate)} > {op.threshold:.3g}"
+        case ops.Leave():
+            return f"exit if {_name(op.gate)} > {op.threshold:.3g}, for each token"
         case ops.Watch():
             return f"watch {_name(op.head)}"
     return type(op).__name__

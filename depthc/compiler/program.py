@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, fx
 
-from depthc.compiler.ops import Embed, Head, Op
+from depthc.compiler.ops import Embed, Head, Op, SpanControl
 from depthc.compiler.printer import format_program
 from depthc.runtime.signature import Signature
 
@@ -19,6 +19,7 @@ class Origin:
     stack: str
     block_count: int
     example: Mapping[str, Tensor]  # A padded batch that the model takes, for checks.
+    generates: bool = False  # Whether it is a causal language model that can take a cache.
 
 
 class Program(fx.GraphModule):
@@ -51,6 +52,10 @@ class Program(fx.GraphModule):
         """The ops between the embedding and the head, in order."""
         calls = [node for node in self.graph.nodes if node.op == "call_module"]
         return [getattr(self, node.target) for node in calls[1:-1]]
+
+    @property
+    def routes_by_prompt(self) -> bool:
+        return any(isinstance(op, SpanControl) and not op.per_token for op in self.body)
 
     def with_body(self, body: Sequence[Op]) -> Program:
         return Program(self.origin, self.embed, body, self.head)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -35,7 +36,15 @@ class State:
     def call(self, piece: Piece) -> tuple[Tensor, ...]:
         return piece(*map(self.read, piece.input_names))
 
-    def keep(self, chosen: Tensor) -> State:
+    def scores(self, gate: Piece, per_token: bool) -> Tensor:
+        """What a gate makes of each running row."""
+        return self.call(gate)[0]
+
+    def settled(self) -> Tensor | None:
+        """Each row's turns at the next control op, if an earlier call has fixed them."""
+        return None
+
+    def keep(self, chosen: Tensor) -> Self:
         return replace(self, hidden=self.hidden[chosen], rows=self.rows[chosen])
 
     def on_rows(self, chosen: Tensor, run: Callable[[State], State]) -> State:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import logging
+import re
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from depthc.compiler.graphs import (
     arguments,
     aten,
     dims,
+    emit,
     is_tensor,
     op_name,
     placeholders,
@@ -26,6 +28,7 @@ from depthc.compiler.graphs import (
 
 _COPIES = {"alias", "clone", "contiguous", "detach", "lift_fresh_copy"}
 _IDLE_AT_EQUAL_SHAPE = {"expand", "reshape", "slice", "to", "_to_copy", "type_as"}
+_WIDENED = re.compile(r"parametrizations\.(\w+)\.original$")  # See precision.py.
 
 
 @dataclass(frozen=True)
@@ -101,9 +104,10 @@ def _unlift_weights(exported: ExportedProgram) -> dict[str, torch.Tensor]:
             tensor = stored[spec.target]
             memory = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
             copy = nn.Parameter(tensor.detach(), requires_grad=tensor.requires_grad)
-            weights[spec.target] = own.setdefault(memory, copy)
+            path = _WIDENED.sub(r"\1", spec.target)
+            weights[path] = own.setdefault(memory, copy)
             with exported.graph.inserting_after(node):
-                read = exported.graph.create_node("get_attr", spec.target, name=node.name)
+                read = exported.graph.create_node("get_attr", path, name=node.name)
             node.replace_all_uses_with(read, propagate_meta=True)
             exported.graph.erase_node(node)
     return weights
@@ -117,9 +121,24 @@ def _simplify(graph: fx.Graph) -> None:
             graph.erase_node(node)
         elif _is_identity(node):
             node.replace_all_uses_with(node.args[0])
+        elif op_name(node) == "reshape" and op_name(node.args[0]) == "addmm":
+            _as_linear(graph, node)
     for node in reversed(graph.nodes):
         if node.op in ("call_function", "get_attr") and not node.users:
             graph.erase_node(node)
+
+
+def _as_linear(graph: fx.Graph, unflattened: fx.Node) -> None:
+    """GPT-2 flattens the tokens around each product, which hides that it treats them apart."""
+    product = unflattened.all_input_nodes[0]
+    bias, flat, weight = (arguments(product)[name] for name in ("self", "mat1", "mat2"))
+    source = flat.all_input_nodes[0] if op_name(flat) == "reshape" else flat
+    if product.kwargs or len(dims(bias)) != 1 or dims(source)[:-1] != dims(unflattened)[:-1]:
+        return
+    with graph.inserting_before(unflattened):
+        transposed = emit(graph, aten.t.default, weight)
+    transposed.meta = unflattened.meta | transposed.meta
+    unflattened.target, unflattened.args = aten.linear.default, (source, transposed, bias)
 
 
 def _is_identity(node: fx.Node) -> bool:

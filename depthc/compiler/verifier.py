@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from torch import fx
 
 from depthc.compiler import ops
+from depthc.compiler.attention import ATTENDED
 from depthc.compiler.graphs import dims, results
 from depthc.compiler.piece import HIDDEN, MASK, Piece
 from depthc.compiler.printer import describe
@@ -15,7 +16,7 @@ from depthc.errors import ProgramError
 
 MAX_TURNS = 64
 
-_BODY_OPS = (ops.Block, ops.Parallel, ops.Skip, ops.Loop, ops.Route, ops.Exit, ops.Watch)
+_BODY_OPS = (ops.Block, ops.Parallel, ops.Skip, ops.Loop, ops.Route, ops.Exit, ops.Leave, ops.Watch)
 
 
 def verify(program: Program) -> Program:
@@ -30,12 +31,15 @@ def verify(program: Program) -> Program:
 def _problems(
     program: Program, op: ops.Op, before: list[ops.Op], after: list[ops.Op]
 ) -> Iterator[str]:
-    if type(op) not in _BODY_OPS:
+    if not isinstance(op, _BODY_OPS):
         yield "this op may not stand between the embedding and the head"
     yield from _unknown_inputs(program, op)
     yield from _misplaced_narrow_blocks(op, after)
     if isinstance(op, ops.SpanControl):
         yield from _span_problems(op)
+        yield from _scope_problems(program, op, before)
+    if isinstance(op, ops.Leave):
+        yield from _score_problems(op.gate)
     if isinstance(op, ops.Exit):
         yield from _exit_problems(program, op, before)
     if isinstance(op, ops.Watch) and any(isinstance(other, ops.Exit) for other in before):
@@ -43,7 +47,7 @@ def _problems(
 
 
 def _unknown_inputs(program: Program, op: ops.Op) -> Iterator[str]:
-    known = {HIDDEN, MASK, *program.embed.row_axes}
+    known = {HIDDEN, MASK, ATTENDED, *program.embed.row_axes}
     exit_gate = op.gate if isinstance(op, ops.Exit) else None
     for piece in op.modules():
         if isinstance(piece, Piece) and piece is not exit_gate:
@@ -60,7 +64,7 @@ def _misplaced_narrow_blocks(op: ops.Op, after: list[ops.Op]) -> Iterator[str]:
 
 
 def _span_problems(op: ops.SpanControl) -> Iterator[str]:
-    if not op.body or any(type(block) is not ops.Block for block in op.body):
+    if not op.body or any(not isinstance(block, ops.Block) for block in op.body):
         yield "a span holds one or more plain blocks"
     if isinstance(op, ops.Loop) and not 1 <= op.cap <= MAX_TURNS:
         yield f"the cap must be from 1 to {MAX_TURNS}"
@@ -71,6 +75,13 @@ def _span_problems(op: ops.SpanControl) -> Iterator[str]:
             f"the router gives {_shown(op.gate)}; expected [rows, n], with scores for "
             f"0 to n - 1 turns, and 2 <= n <= {MAX_TURNS + 1}"
         )
+
+
+def _scope_problems(program: Program, op: ops.SpanControl, before: list[ops.Op]) -> Iterator[str]:
+    if op.per_token and not program.origin.generates:
+        yield "only a language model's gates can decide for each token"
+    if not op.per_token and any(isinstance(other, ops.Leave) for other in before):
+        yield "tokens may have left by here, so the gate must be per_token"
 
 
 def _exit_problems(program: Program, op: ops.Exit, before: list[ops.Op]) -> Iterator[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 
 from torch import Tensor, nn
@@ -12,16 +11,11 @@ from depthc.compiler.piece import Piece
 from depthc.compiler.program import Program
 
 
-def piece_weights(piece: Piece) -> dict[str, Tensor]:
-    paths = (str(node.target) for node in piece.graph.nodes if node.op == "get_attr")
-    return {path: operator.attrgetter(path)(piece) for path in paths}
-
-
 def named_weights(*parts: nn.Module) -> dict[str, Tensor]:
     """The weights of a Program, or of some of its ops. One that is shared is named once."""
     names: dict[Tensor, str] = {}
     for piece in (p for part in parts for p in part.modules() if isinstance(p, Piece)):
-        for path, weight in piece_weights(piece).items():
+        for path, weight in piece.weights.items():
             names.setdefault(weight, path.partition(".")[2])  # The first part is our wrapper's.
     return {name: weight for weight, name in names.items()}
 
@@ -31,7 +25,7 @@ def map_weights(captured: Program, change: Callable[[str, Tensor], Tensor]) -> P
     changed = {weight: change(name, weight) for name, weight in named_weights(captured).items()}
 
     def rebuilt(piece: Piece) -> Piece:
-        weights = {path: changed[weight] for path, weight in piece_weights(piece).items()}
+        weights = {path: changed[weight] for path, weight in piece.weights.items()}
         return Piece(weights, piece.copy_graph())
 
     embed = ops.Embed(rebuilt(captured.embed.piece), captured.embed.row_axes, captured.signature)

@@ -94,11 +94,15 @@ class Promise:
         changes = int(reference.changed(answers).sum())
         return _binomial_bound(changes, len(answers), self.confidence)
 
+    def excess(self, worst_loss: float) -> str | None:
+        if worst_loss <= self.allowance:
+            return None
+        return f"the loss could be {worst_loss:.2%}, and {self.allowance:.2%} is allowed"
+
     def failure(self, reference: Reference, answers: np.ndarray) -> str | None:
         """Why these answers do not prove the promise; None if they do."""
-        loss = self.worst_loss(reference, answers)
-        if loss > self.allowance:
-            return f"the loss could be {loss:.2%}, and {self.allowance:.2%} is allowed"
+        if excess := self.excess(self.worst_loss(reference, answers)):
+            return excess
         lost, sizes = reference.class_changes(answers)
         usual = max(self.allowance, float(reference.changed(answers).mean()))
         chance = stats.binom.sf(lost - 1, sizes, min(1.0, _CLASS_ALLOWANCE * usual))

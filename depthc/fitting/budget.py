@@ -66,7 +66,10 @@ class Budget:
         columns = Columns(text_columns, label_column)
         self.data = read_examples(data, columns)
         self.holdout = None if holdout is None else read_examples(holdout, columns, "holdout")
-        if max_drop is not None and not has_labels(self.holdout or self.data):
+
+    def check_labels(self) -> None:
+        """Not for a language model, whose text is its own labels."""
+        if self.promise.max_drop is not None and not has_labels(self.holdout or self.data):
             raise DataError(
                 "max_drop needs labels, and the holdout has none. Add a 'label' column, or use "
                 "min_agreement, which needs no labels."

@@ -65,7 +65,8 @@ def row_counts(split: Split) -> dict[str, int]:
 
 def work_text(found: dict[str, Any], block_count: int) -> str:
     blocks, flops = found["mean_blocks"], found["flops_share"]
-    return f"A row runs {blocks:.2f} of {block_count} blocks and {flops:.0%} of the FLOPs"
+    unit = "token" if "tokens" in found["holdout"] else "row"
+    return f"A {unit} runs {blocks:.2f} of {block_count} blocks and {flops:.0%} of the FLOPs"
 
 
 def quality_text(holdout: dict[str, Any]) -> str:
@@ -73,6 +74,9 @@ def quality_text(holdout: dict[str, Any]) -> str:
     if "metric" in holdout:
         text += f", {holdout['metric']} {holdout['score']:.2%}"
         text += f" against the original's {holdout['original_score']:.2%}"
+    if "perplexity" in holdout:
+        text += f", perplexity {holdout['perplexity']:.2f}"
+        text += f" against {holdout['original_perplexity']:.2f}"
     return text
 
 

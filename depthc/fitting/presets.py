@@ -35,17 +35,17 @@ class Methods:
     rows: Sequence[Tokens]
 
     def gates(self) -> Preset:
-        return Preset([Skip(block, self._gate()) for block in self._blocks])
+        return Preset([self._skip(block) for block in self._blocks])
 
     def half_gates(self) -> Preset:
-        return Preset([Skip(block, self._gate(), part) for block in self._blocks for part in PARTS])
+        return Preset([self._skip(block, part) for block in self._blocks for part in PARTS])
 
     def loop(self) -> Preset:
         """One block stands for all between the first third and the last block."""
         count = self._count_from(4)
         body = count // 3
         chain = Chain([*range(body + 1), count - 1])
-        return Preset([chain, Loop(body, self._gate(), cap=count - body - 1)])
+        return Preset([chain, Loop(body, self._gate(), count - body - 1, self._generates)])
 
     def dense(self) -> Preset:
         return Preset([])
@@ -111,12 +111,20 @@ class Methods:
             )
         return len(self._blocks)
 
+    @property
+    def _generates(self) -> bool:
+        return self.subject.captured.origin.generates
+
+    def _skip(self, block: int, part: str | None = None) -> Skip:
+        return Skip(block, self._gate(), part, per_token=self._generates)
+
     def _gate(self) -> SemanticGate:
-        return SemanticGate(self.subject.width, self.recipe.gate_width, self.recipe.pooling)
+        recipe = self.recipe
+        return SemanticGate(self.subject.width, recipe.gate_width, recipe.pooling, self._generates)
 
     def _head(self) -> PooledLinear:
         task = self.subject.task
-        if isinstance(task, Regressor) or task.multi_label:
+        if isinstance(task, Regressor) or task.multi_label or self._generates:
             raise TrainingError(
                 f"The method {self.recipe.method!r} needs a model that chooses one class. For "
                 "exits on this one, use a Budget."

@@ -32,6 +32,7 @@ class Recipe:
     gate_width: int = 64
     soft_gates: bool = False
     seed: int = 0
+    window: int | None = None
 
     @classmethod
     def of(cls, settings: dict[str, Any]) -> Recipe:
@@ -51,6 +52,7 @@ class Recipe:
         self._check("batch_size", 1, 2**20, kind=numbers.Integral)
         self._check("gate_width", 1, 2**14, kind=numbers.Integral)
         self._check("seed", 0, 2**32, kind=numbers.Integral)
+        self._check("window", 8, 2**20, kind=numbers.Integral, optional=True)
         check_choice("backbone", self.backbone or "full", list(BACKBONE_RATES))
         check_choice("pooling", self.pooling, list(POOLINGS))
 

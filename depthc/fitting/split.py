@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -72,14 +72,14 @@ def _split(
     fit = _shuffled([row for key, row in own.items() if key not in held])
     repeats = len(data) + len(holdout or []) - len(fit) - len(held)
     size = holdout_size(len(fit)) if holdout is None else 0
-    return Split(fit[size:], [*held.values(), *fit[:size]], repeats, _digest(own), size)
+    return Split(fit[size:], [*held.values(), *fit[:size]], repeats, digest(own), size)
 
 
 def _unseen_by(curve: Curve, examples: Sequence[Example], encoder: TextEncoder) -> Split:
     """All of the rows, unless they are the data that fitted the curve: then its holdout."""
     own = _distinct(examples, encoder)
     rows = _shuffled(list(own.values()))
-    if _digest(own) == curve.data_digest:
+    if digest(own) == curve.data_digest:
         rows = rows[: curve.held_out]
     if not rows:
         raise DataError("All of these rows fitted the curve. Test it on its holdout, or new rows.")
@@ -90,7 +90,7 @@ def _shuffled(rows: list[Row]) -> list[Row]:
     return [rows[index] for index in np.random.default_rng(0).permutation(len(rows))]
 
 
-def _digest(rows: dict[Key, Row]) -> str:
+def digest(rows: Iterable[Key]) -> str:
     return hashlib.sha256(repr(list(rows)).encode()).hexdigest()[:32]
 
 

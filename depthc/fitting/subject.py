@@ -18,6 +18,7 @@ from depthc.evaluation.tasks import Task
 from depthc.fitting.observe import on_fitting_device
 from depthc.passes.pipeline import apply_policy
 from depthc.policies.policy import Policy
+from depthc.runtime.classifier import Classifier
 from depthc.runtime.plan import Step
 from depthc.runtime.text import TextEncoder, Tokens
 from depthc.sources import SourceModel
@@ -34,11 +35,15 @@ class Subject:
     def of(cls, source: SourceModel, captured: Program, user: str) -> Subject:
         """`user` names the feature, for errors."""
         encoder, task = source.encoder(captured), source.task(captured)
+        if captured.origin.generates:
+            task = Classifier([], multi_label=False)  # Of each next token.
         if task is None or len(dims(captured.embed.piece.stream)) != 3:
             raise PolicyError(
-                f"{user} fits transformer classifiers and regressors, whose one output is [rows, "
-                f"classes] or [rows, 1]; this model gives {captured.signature.outputs}. Load it "
-                "with AutoModelForSequenceClassification. A Chain or your own gates suit any model."
+                f"{user} fits language models, and classifiers and regressors whose one output is "
+                f"[rows, classes] or [rows, 1]; this model gives "
+                f"{captured.signature.outputs}. "
+                "Load it with AutoModelForSequenceClassification. A Chain or your own gates suit "
+                "any model."
             )
         if encoder is None:
             raise PolicyError(

@@ -8,6 +8,7 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -16,20 +17,22 @@ from depthc.backends.target import Target
 from depthc.compiler import ops
 from depthc.compiler.program import Program
 from depthc.errors import TrainingError
+from depthc.evaluation.data import Example
 from depthc.evaluation.labels import has_labels, read_labels
 from depthc.evaluation.promise import Reference
 from depthc.evaluation.running import sample_rows
 from depthc.fitting.findings import describe_curve
-from depthc.fitting.outcome import Fitted, Outcome, build_policy, measure
+from depthc.fitting.learned import Learned
+from depthc.fitting.outcome import Fitted, build_policy, measure
 from depthc.fitting.presets import METHODS, Methods, Preset
 from depthc.fitting.probing import Probe
 from depthc.fitting.recipe import BACKBONE_RATES, Recipe
-from depthc.fitting.split import Split
+from depthc.fitting.split import Split, split_for_training
 from depthc.fitting.subject import Subject, step_flops
 from depthc.fitting.teaching import checked_labels
-from depthc.fitting.training_report import describe_training, gate_rates
-from depthc.passes.narrow_last_block import NarrowLastBlock
-from depthc.passes.pipeline import place_rules, run_passes
+from depthc.fitting.training_report import describe_training
+from depthc.passes.cache_attention import CacheAttention
+from depthc.passes.pipeline import finish, place_rules
 from depthc.policies.curve import Curve, Family, Point
 from depthc.policies.policy import Policy
 from depthc.policies.rules import Exit, Route, Rule, Weights, modules_of
@@ -39,7 +42,7 @@ from depthc.training.backbone import make_backbone
 from depthc.training.checkpoint import Checkpoint, Checkpoints
 from depthc.training.learner import Gating, Learner, Rates
 from depthc.training.lessons import Batch, Lessons, check_varied
-from depthc.training.loop import SHUT_REMEDY, Trained, run_training, stopped
+from depthc.training.loop import Trained, run_training
 from depthc.training.objective import Objective
 from depthc.training.pressure import Pressure, Work
 from depthc.training.relaxed import straight_through
@@ -56,27 +59,48 @@ class Training:
     given: Policy | None  # The user's own rules, in place of a method's.
     checkpoints: Checkpoints
 
-    def run(self, target: Target) -> Fitted:
-        subject, task = self.subject, self.subject.task
-        examples, held_out = map(list, zip(*self.split.holdout, strict=True))
-        truth = read_labels(examples, task) if has_labels(examples) else None
+    learner: ClassVar[type[Learner]] = Learner
+
+    @classmethod
+    def of(
+        cls,
+        subject: Subject,
+        data: Sequence[Example],
+        holdout: Sequence[Example] | None,
+        settings: dict[str, Any],
+        given: Policy | None,
+        checkpoints: Checkpoints,
+    ) -> Training:
+        if "window" in settings:
+            raise TrainingError("A window is for language models; a classifier reads whole rows.")
+        split = split_for_training(data, holdout, subject.encoder)
+        return cls(subject, split, Recipe.of(settings), given, checkpoints)
+
+    def learn(self) -> Learned:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.recipe.seed)
             preset = self._preset()
             checkpoint = self._checkpoint(preset)
             rules, trained = self._train(preset, checkpoint)
-        policy, point = Policy(*rules), 0
-        if preset.sets_thresholds:
-            curve, point = self._threshold_curve(rules)
+        method = "policy" if self.given else self.recipe.method
+        recipe = replace(self.recipe, backbone=preset.backbone, method=method)
+        return Learned(rules, recipe, trained, checkpoint, preset.sets_thresholds)
+
+    def run(self, target: Target) -> Fitted:
+        subject, task = self.subject, self.subject.task
+        examples, held_out = map(list, zip(*self.split.holdout, strict=True))
+        truth = read_labels(examples, task) if has_labels(examples) else None
+        learned = self.learn()
+        policy, point = Policy(*learned.rules), 0
+        if learned.sets_thresholds:
+            curve, point = self._threshold_curve(learned.rules)
             policy = Policy(curve=curve).at(point)
 
         outcome = measure(subject, build_policy(subject, policy, target), policy, held_out)
-        if trained is not None:
-            _check_gates(outcome, checkpoint)
+        learned.check_gates(outcome)
         reference = Reference(task, task.decide(subject.original_logits(held_out)), truth)
-        recipe = replace(self.recipe, backbone=preset.backbone)
-        recipe = replace(recipe, method="policy") if self.given else recipe
-        findings = describe_training(outcome, reference, recipe, trained, self.split)
+        quality = reference.measure(outcome.answers)
+        findings = describe_training(outcome, quality, learned, self.split)
         if policy.curve is not None:
             probe = Probe(subject, target, held_out)
             findings["point"] = point
@@ -105,7 +129,7 @@ class Training:
         rows = [(tokens.ids, example.label) for example, tokens in self.split.fit]
         stack = self.subject.captured.origin.stack
         return self.checkpoints.of_run(
-            self.subject.source.fingerprint, stack, self.recipe, rules, rows
+            self.subject.source.fingerprint, type(self).__name__, stack, self.recipe, rules, rows
         )
 
     def _train(self, preset: Preset, checkpoint: Checkpoint) -> tuple[list[Rule], Trained | None]:
@@ -119,8 +143,8 @@ class Training:
         has_modules = any(modules_of(rule) for rule in preset.rules)
         if recipe.epochs == 0 or (preset.backbone == "frozen" and not has_modules):
             return list(preset.rules), None
-        if not preset.drop_rate:  # With drops, any block may be the last.
-            program = run_passes(program, [NarrowLastBlock()])
+        # With drops, any block may be the last, so none is narrowed.
+        program = CacheAttention()(program) if preset.drop_rate else finish(program)
 
         lessons = self._lessons()
         batches = self._batches(lessons, preset.drop_rate)
@@ -131,7 +155,7 @@ class Training:
             _or(recipe.learning_rate, BACKBONE_RATES[preset.backbone]),
             _or(recipe.gate_learning_rate, _GATE_RATE if gated else _HEAD_RATE),
         )
-        learner = Learner(program, lessons, Objective(subject.task), gating)
+        learner = self.learner(program, lessons, Objective(subject.task), gating)
         trained = run_training(learner, batches, rates, checkpoint)
         shipped = (
             place_rules(backbone.program, Policy(*preset.rules)) if preset.drop_rate else program
@@ -169,8 +193,12 @@ class Training:
         recipe, body = self.recipe, program.body
         if recipe.penalty is None:
             dense = step_flops(self.subject.dense_plan, self._rows).sum()
-            embedding, *prices, head = step_flops(Target().plan(program), self._rows) / dense
-            outside, target = embedding + head, recipe.share
+            plan = Target().plan(program)
+            # A token pays for its keys whether it takes a turn or not.
+            keys = np.array([step.keys_cost for step in plan]) / dense
+            embedding, *prices, head = step_flops(plan, self._rows) / dense - keys
+            outside = embedding + head + keys @ [step.cap for step in plan]
+            target = recipe.share
         else:
             count = self.subject.block_count
             prices = [len(op.blocks) * (0.5 if op.part else 1) / count for op in body]
@@ -199,20 +227,6 @@ class Training:
         wanted = self.recipe.share * self.subject.block_count
         nearest = int(np.argmin([abs(probe.mean_blocks(point) - wanted) for point in points]))
         return Curve(points, self.split.data_digest, self.split.held_out_of_data), nearest
-
-
-def _check_gates(outcome: Outcome, checkpoint: Checkpoint) -> None:
-    rates = [gate["open"] for gate in gate_rates(outcome)]
-    if rates and min(rates) == 1:
-        raise stopped(
-            "The gates collapsed to all: every one is open for every held-out row, so nothing is "
-            "saved.",
-            "Raise the penalty or give a share of the FLOPs in its place, or train for longer.",
-            checkpoint,
-        )
-    if rates and max(rates) == 0:
-        cause = "The gates collapsed to nothing: every one is shut for every held-out row."
-        raise stopped(cause, SHUT_REMEDY, checkpoint)
 
 
 def _or(given: float | None, default: float) -> float:

@@ -6,46 +6,30 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from depthc.compiler import ops
-from depthc.compiler.printer import describe
-from depthc.evaluation.promise import Reference
 from depthc.evaluation.report import environment
 from depthc.fitting.findings import data_notes, quality_text, row_counts, work_text
+from depthc.fitting.learned import Learned, gate_rates
 from depthc.fitting.outcome import Outcome
-from depthc.fitting.recipe import Recipe
 from depthc.fitting.split import Split
 from depthc.policies.rules import modules_of
-from depthc.training.loop import Trained
 
 
 def describe_training(
-    outcome: Outcome, reference: Reference, recipe: Recipe, trained: Trained | None, split: Split
+    outcome: Outcome, quality: dict[str, Any], learned: Learned, split: Split
 ) -> dict[str, Any]:
     modules = [module for rule in outcome.policy.rules for module in modules_of(rule)]
     found = {
-        "recipe": asdict(recipe),
-        "run": trained and asdict(trained),
+        "recipe": asdict(learned.recipe),
+        "run": learned.trained and asdict(learned.trained),
         **row_counts(split),
         "added_parameters": sum(weight.numel() for m in modules for weight in m.parameters()),
-        "holdout": reference.measure(outcome.answers),
+        "holdout": quality,
         "mean_blocks": outcome.mean_blocks,
         "flops_share": outcome.flops_share,
         "gates": gate_rates(outcome),
         "environment": environment(outcome.build.target.threads),
     }
     return found | {"summary": list(_summary(found, outcome.build.program.origin.block_count))}
-
-
-def gate_rates(outcome: Outcome) -> list[dict[str, Any]]:
-    """For each skip or loop, the share of its optional turns that the held-out rows took."""
-    controls = [op for op in outcome.build.program.body if isinstance(op, ops.Control)]
-    rates = []
-    for op, turns in zip(controls, () if outcome.route is None else outcome.route.T, strict=True):
-        least, most = (1, op.cap) if isinstance(op, ops.Loop) else (0, 1)
-        if isinstance(op, ops.SpanControl) and most > least:
-            share = float(turns.mean() - least) / (most - least)
-            rates.append({"op": describe(op), "open": share, "varies": len(set(turns)) > 1})
-    return rates
 
 
 def _summary(found: dict[str, Any], block_count: int) -> Iterator[str]:

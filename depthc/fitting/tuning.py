@@ -49,7 +49,7 @@ _LEAST_STEPS = 100
 _STEP_TOKENS = 1500
 
 
-def _stage_tokens(subject: Subject, rows: Sequence[Tokens]) -> float:
+def stage_tokens(subject: Subject, rows: Sequence[Tokens]) -> float:
     """How many tokens of rows like these one stage may put through the whole model."""
     device = fitting_device()
     speed = _MORE_WITH_BF16 if bf16_is_faster(device, subject.width) else 1
@@ -75,7 +75,7 @@ class Tuner:
         answered: dict[Tokens, Tensor],
     ) -> Tuner:
         objective = Objective(subject.task, _TEMPERATURE)
-        tokens = _stage_tokens(subject, [row for _, row in rows])
+        tokens = stage_tokens(subject, [row for _, row in rows])
         teacher = Teacher(subject, objective, budget.checkpoints, tokens)
         lessons = teacher.lessons(rows, answered, truth, budget.promise.max_drop is not None)
         return cls(subject, lessons, objective, budget.checkpoints, tokens)

@@ -27,10 +27,7 @@ class InsertExits:
         following: dict[int, list[ops.Op]] = {}
         for rule in self.exits:
             check_in_range(program, [rule.after])
-            head = stream_reader(program, rule.head)
-            gate = answer_reader(head, rule.gate, rule.history)
-            exit_op = ops.Exit(head, gate, rule.threshold, rule.history)
-            following.setdefault(rule.after, []).append(exit_op)
+            following.setdefault(rule.after, []).append(_exit_op(program, rule))
         body = list(following.get(rules.EMBEDDING, []))
         for op in program.body:
             ends_block = op.blocks and op.part != ATTENTION
@@ -42,3 +39,17 @@ class InsertExits:
                     f"middle of a gated span. So far:\n{program}"
                 )
         return program.with_body(body)
+
+
+def _exit_op(program: Program, rule: rules.Exit) -> ops.Op:
+    if (rule.head is None) != program.origin.generates:
+        raise PolicyError(
+            "A language model's own head answers at its exits, so give them head=None and a gate "
+            "that reads the stream. Any other model's exits need a head."
+        )
+    if rule.head is None:
+        gate = stream_reader(program, rule.gate, scores=True, per_token=True)
+        return ops.Leave(gate, rule.threshold)
+    head = stream_reader(program, rule.head)
+    gate = answer_reader(head, rule.gate, rule.history)
+    return ops.Exit(head, gate, rule.threshold, rule.history)

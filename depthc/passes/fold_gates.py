@@ -43,6 +43,9 @@ class FoldConstantGates:
                 if leaves:
                     return Program(program.origin, program.embed, body, ops.Head(op.head))
                 body += [op] if remembered else []
+            elif isinstance(op, ops.Leave) and (leaves := _constant_exit(op)) is not None:
+                if leaves:
+                    break
             else:
                 body.append(op)
         return program.with_body(body)
@@ -57,7 +60,7 @@ def _constant_turns(op: ops.SpanControl) -> int | None:
     return int(score.argmax() if isinstance(op, ops.Route) else score > 0)
 
 
-def _constant_exit(op: ops.Exit) -> bool | None:
+def _constant_exit(op: ops.Exit | ops.Leave) -> bool | None:
     if math.isinf(op.threshold):
         return op.threshold < 0
     score = _constant_result(op.gate)

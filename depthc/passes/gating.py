@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 from depthc.compiler import ops
+from depthc.compiler.graphs import dims, results
 from depthc.compiler.modules import stream_reader
 from depthc.compiler.program import Program
 from depthc.passes.placing import wrap_span
@@ -16,11 +18,16 @@ class GateSpan:
     rule: rules.Skip | rules.Loop | rules.Route
 
     def __call__(self, program: Program) -> Program:
-        rule = self.rule
+        rule, part = self.rule, None
+        read = functools.partial(stream_reader, program, per_token=rule.per_token)
+        kind: type[ops.SpanControl]
         if isinstance(rule, rules.Route):
-            router = stream_reader(program, rule.router)
-            return wrap_span(program, rule.blocks, lambda span: ops.Route(span, router))
-        gate = stream_reader(program, rule.gate, scores=True)
-        if isinstance(rule, rules.Loop):
-            return wrap_span(program, rule.blocks, lambda span: ops.Loop(span, gate, rule.cap))
-        return wrap_span(program, rule.blocks, lambda span: ops.Skip(span, gate), rule.part)
+            kind, gate = ops.Route, read(rule.router)
+            choices = dims(results(gate.graph)[0])[-1:]
+            cap = choices[0] - 1 if choices and isinstance(choices[0], int) else 1
+        elif isinstance(rule, rules.Loop):
+            kind, gate, cap = ops.Loop, read(rule.gate, scores=True), rule.cap
+        else:
+            kind, gate, cap, part = ops.Skip, read(rule.gate, scores=True), 1, rule.part
+        wrap = functools.partial(kind, gate=gate, cap=cap, per_token=rule.per_token)
+        return wrap_span(program, rule.blocks, wrap, part)

@@ -27,7 +27,7 @@ class NarrowLastBlock:
         if isinstance(last, ops.Block):
             last = _narrow(last, position)
         elif isinstance(last, ops.Skip):
-            last = ops.Skip([*last.body[:-1], _narrow(last.body[-1], position)], last.gate)
+            last = last.with_span([*last.body[:-1], _narrow(last.body[-1], position)])
         return program.with_body([*body, last])
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from depthc.compiler.program import Program
 from depthc.compiler.verifier import verify
 from depthc.errors import PolicyError, ProgramError
+from depthc.passes.cache_attention import CacheAttention
 from depthc.passes.chain import Rearrange
 from depthc.passes.exits import InsertExits
 from depthc.passes.fold_gates import FoldConstantGates
@@ -23,7 +24,12 @@ Pass = Callable[[Program], Program]
 
 def apply_policy(program: Program, policy: Policy) -> Program:
     """A captured program with the policy's rules in place, simplified."""
-    return run_passes(place_rules(program, policy), [FoldConstantGates(), NarrowLastBlock()])
+    return finish(run_passes(place_rules(program, policy), [FoldConstantGates()]))
+
+
+def finish(program: Program) -> Program:
+    """The passes that come last, for training as for a backend."""
+    return run_passes(program, [NarrowLastBlock(), CacheAttention()])
 
 
 def place_rules(program: Program, policy: Policy) -> Program:

@@ -23,7 +23,7 @@ from depthc.policies.heads import TokenHead
 from depthc.policies.rules import Rule, Weights
 from depthc.runtime.manifest import POLICY_FILE
 
-FORMAT = 2
+FORMAT = 3
 
 _KEY = "depthc_policy"
 _RULES = {rule.__name__: rule for rule in typing.get_args(Rule)}

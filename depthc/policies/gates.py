@@ -67,10 +67,13 @@ class SemanticGate(BuiltIn):
     """Pools the tokens, and projects to `inner` features and then to one logit.
 
     The block runs where the logit's sigmoid is above 0.5. It starts at 0.9 for every row.
+    `normed` scales its input to unit size, for streams that grow from block to block.
     """
 
-    def __init__(self, width: int, inner: int = 64, pooling: str = "mean") -> None:
-        super().__init__(width=width, inner=inner, pooling=pooling)
+    def __init__(
+        self, width: int, inner: int = 64, pooling: str = "mean", normed: bool = False
+    ) -> None:
+        super().__init__(width=width, inner=inner, pooling=pooling, normed=normed)
         if pooling not in POOLINGS:
             raise PolicyError(f"No pooling {pooling!r}; expected one of {', '.join(POOLINGS)}.")
         self.project = nn.Linear(width, inner)
@@ -80,8 +83,11 @@ class SemanticGate(BuiltIn):
         nn.init.constant_(self.score.bias, math.log(_START_PROBABILITY / (1 - _START_PROBABILITY)))
 
     def forward(self, hidden: Tensor, mask: Tensor) -> Tensor:
-        weights = self._token_weights(mask.to(hidden.dtype))
-        return self.score(self.project((weights.unsqueeze(1) @ hidden).flatten(1)))
+        if hidden.shape[1] > 1:  # A lone token is its own pool.
+            hidden = self._token_weights(mask.to(hidden.dtype)).unsqueeze(1) @ hidden
+        if self.settings["normed"]:
+            hidden = nn.functional.rms_norm(hidden, hidden.shape[-1:], eps=1e-6)
+        return self.score(self.project(hidden.flatten(1)))
 
     def _token_weights(self, real: Tensor) -> Tensor:
         if self.settings["pooling"] == "mean":

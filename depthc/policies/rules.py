@@ -49,13 +49,20 @@ class Skip:
     """The span runs for the rows that `gate(hidden, mask)` scores above zero.
 
     With a `part`, "attention" or "feed_forward", the gate sits on that half of one block.
+
+    In a language model the prompt fixes the route, or with `per_token` each token takes its own.
+    Loop and Route are alike in this.
     """
 
     blocks: list[int]
     gate: nn.Module
     part: str | None
+    per_token: bool
 
-    def __init__(self, blocks: Span, gate: nn.Module, part: str | None = None) -> None:
+    def __init__(
+        self, blocks: Span, gate: nn.Module, part: str | None = None, per_token: bool = False
+    ) -> None:
+        self.per_token = bool(per_token)
         self.blocks, self.gate, self.part = _blocks(blocks), _module(gate, "gate"), part
         if part is not None and (part not in PARTS or len(self.blocks) != 1):
             raise PolicyError(
@@ -71,8 +78,10 @@ class Loop:
     blocks: list[int]
     gate: nn.Module
     cap: int
+    per_token: bool
 
-    def __init__(self, blocks: Span, gate: nn.Module, cap: int) -> None:
+    def __init__(self, blocks: Span, gate: nn.Module, cap: int, per_token: bool = False) -> None:
+        self.per_token = bool(per_token)
         self.blocks, self.gate = _blocks(blocks), _module(gate, "gate")
         self.cap = _whole(cap, "A loop's cap")
 
@@ -83,8 +92,10 @@ class Route:
 
     blocks: list[int]
     router: nn.Module
+    per_token: bool
 
-    def __init__(self, blocks: Span, router: nn.Module) -> None:
+    def __init__(self, blocks: Span, router: nn.Module, per_token: bool = False) -> None:
+        self.per_token = bool(per_token)
         self.blocks, self.router = _blocks(blocks), _module(router, "router")
 
 
@@ -94,10 +105,13 @@ class Exit:
 
     The default gate is the lead of the best class over the second. `after=-1` is before block 0.
     With a `history`, the gate gets that many earlier exits' answers too, latest first.
+
+    In a language model `head` is None. Tokens with `gate(hidden, mask) > threshold` leave, and
+    the model's own head answers for them.
     """
 
     after: int
-    head: nn.Module
+    head: nn.Module | None
     threshold: float
     gate: nn.Module
     history: int
@@ -105,13 +119,16 @@ class Exit:
     def __init__(
         self,
         after: int,
-        head: nn.Module,
+        head: nn.Module | None,
         threshold: float,
         gate: nn.Module | None = None,
         history: int = 0,
     ) -> None:
         self.after = EMBEDDING if after == EMBEDDING else _whole(after, "A block")
-        self.head, self.history = _module(head, "head"), _whole(history, "An exit's history")
+        self.head = None if head is None else _module(head, "head")
+        self.history = _whole(history, "An exit's history")
+        if head is None and (gate is None or self.history):
+            raise PolicyError("An exit with no head needs a gate, and can have no history.")
         check_length(self.history)
         self.gate = Margin() if gate is None else _module(gate, "gate")
         try:

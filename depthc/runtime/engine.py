@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 from pathlib import Path
-from typing import Mapping, Protocol
+from typing import Any, Iterator, Mapping, Protocol
 
 import numpy as np
 import onnxruntime
 
 from depthc.errors import BackendError, InputError, summary_of
+from depthc.runtime.signature import PAST_INPUT, PRESENT_OUTPUT
 
 MAX_THREADS = 1024
+
+_PRESENT = PRESENT_OUTPUT.partition("{")[0]
 
 
 class Engine(Protocol):
     def run(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        """Every output, by name."""
+        """Every output but the cache, by name."""
+
+
+class LanguageEngine(Engine, Protocol):
+    def with_cache(self, rows: int, capacity: int) -> Engine:
+        """An engine whose calls go on from each other, up to `capacity` columns in all."""
 
 
 def check_threads(threads: int | None) -> None:
@@ -44,13 +53,55 @@ class OnnxRuntimeEngine:
             raise BackendError(
                 f"ONNX Runtime {onnxruntime.__version__} cannot load {path} ({summary_of(error)})."
             ) from error
-        self._outputs = [output.name for output in self.session.get_outputs()]
+        outputs = self.session.get_outputs()
+        self._slots = {o.name: o.shape for o in outputs if o.name.startswith(_PRESENT)}
+        self._outputs = [output.name for output in outputs if output.name not in self._slots]
 
     def run(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        try:
+        with _blaming_the_inputs():
             return dict(zip(self._outputs, self.session.run(self._outputs, feed)))
-        except Exception as error:
-            raise InputError(
-                f"The model failed on these inputs ({summary_of(error)}). Check that the token "
-                "ids come from its own tokenizer."
-            ) from error
+
+    def with_cache(self, rows: int, capacity: int) -> Engine:
+        # The system commits a page of zeros only once a token is written to it.
+        buffers = {
+            name: np.zeros((rows, heads, capacity, size), np.float32)
+            for name, (_, heads, _, size) in self._slots.items()
+        }
+        return _Bound(self.session, self._outputs, buffers)
+
+
+class _Bound:
+    """A session with each slot's input and output bound to one buffer."""
+
+    def __init__(self, session: Any, outputs: list[str], buffers: dict[str, np.ndarray]) -> None:
+        self.session = session
+        self.outputs = outputs
+        self.buffers = buffers
+        self.binding = session.io_binding()
+        for name in outputs:  # So that they come first among the results.
+            self.binding.bind_output(name)
+        for name, buffer in buffers.items():
+            value = onnxruntime.OrtValue.ortvalue_from_numpy(buffer)
+            self.binding.bind_ortvalue_input(PAST_INPUT.format(*name.split(".")[1:]), value)
+            self.binding.bind_ortvalue_output(name, value)
+
+    def run(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        for name, array in feed.items():
+            self.binding.bind_ortvalue_input(name, onnxruntime.OrtValue.ortvalue_from_numpy(array))
+        for name in self.outputs:  # Or the last call's shapes would be expected.
+            self.binding.bind_output(name)
+        with _blaming_the_inputs():
+            self.session.run_with_iobinding(self.binding)
+        results = self.binding.get_outputs_as_ortvaluevector()
+        return {name: results[index].numpy() for index, name in enumerate(self.outputs)}
+
+
+@contextlib.contextmanager
+def _blaming_the_inputs() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise InputError(
+            f"The model failed on these inputs ({summary_of(error)}). Check that the token "
+            "ids come from its own tokenizer."
+        ) from error

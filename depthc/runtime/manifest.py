@@ -13,7 +13,7 @@ from depthc.runtime.classifier import Classifier
 from depthc.runtime.plan import Step
 from depthc.runtime.signature import Signature
 
-FORMAT = 2
+FORMAT = 3
 
 MANIFEST_FILE = "manifest.json"
 MODEL_FILE = "model.onnx"
@@ -24,6 +24,14 @@ REPORT_FILE = "report.json"
 
 _FORMAT_KEY = "depthc_format"
 _REMEDY = "Copy or compile the artifact again."
+
+
+@dataclass(frozen=True)
+class Question:
+    """What made a classifier of a language model."""
+
+    prompt: str
+    choices: list[str]
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,18 @@ class TextSettings:
     max_length: int | None
     pad_id: int
     cut_side: str  # The end from which an overlong text is cut: "left" or "right".
+    template: str | None = None  # A prompt that each text is put into.
+
+
+@dataclass(frozen=True)
+class Language:
+    """What a model that generates needs besides its graph."""
+
+    vocabulary: int
+    defaults: dict[str, Any]  # From its generation_config.
+    routes_by_prompt: bool  # Whether some gate decides once, from the prompt.
+    chat_template: str | None
+    special_tokens: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -54,6 +74,8 @@ class Manifest:
     classifier: Classifier | None = None
     regression: bool = False  # Whether the model answers with one number.
     text: TextSettings | None = None
+    language: Language | None = None
+    question: Question | None = None
     files: dict[str, int] = field(default_factory=dict)  # The CRC-32 of every other file.
 
     def write(self, folder: Path) -> Manifest:
@@ -103,6 +125,8 @@ class Manifest:
             "plan": [Step.from_json(step) for step in content["plan"]],
             "text": content["text"] and TextSettings(**content["text"]),
             "classifier": content["classifier"] and Classifier(**content["classifier"]),
+            "language": content.get("language") and Language(**content["language"]),
+            "question": content.get("question") and Question(**content["question"]),
             "files": dict(content["files"]),
         }
         return cls(**{**content, **parts})

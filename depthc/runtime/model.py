@@ -8,14 +8,14 @@ import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Callable, Dict, Mapping, Sequence
+from typing import Any, Callable, Dict, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from depthc.errors import InputError
-from depthc.runtime.engine import Engine, OnnxRuntimeEngine
+from depthc.runtime.engine import Engine
 from depthc.runtime.folders import copy_artifact, replacing
-from depthc.runtime.manifest import MODEL_FILE, REPORT_FILE, TOKENIZER_FILE, Manifest
+from depthc.runtime.manifest import REPORT_FILE, TOKENIZER_FILE, Manifest
 from depthc.runtime.plan import follow
 from depthc.runtime.signature import ROUTE_OUTPUT
 from depthc.runtime.text import Text, TextEncoder
@@ -66,7 +66,7 @@ class CompiledModel:
 
     def __call__(self, *args: Any, **inputs: Any) -> Any:
         inputs = self._by_name(args, inputs)
-        outputs = self._like(inputs, self.engine.run(self.manifest.signature.prepare(inputs)))
+        outputs = self._like(inputs, self.engine.run(self._feed(inputs)))
         if self.manifest.signature.returns == "mapping":
             return outputs
         return outputs[0] if self.manifest.signature.returns == "tensor" else outputs[:]
@@ -74,11 +74,15 @@ class CompiledModel:
     def trace(self, *args: Any, **inputs: Any) -> Trace:
         """Call the model, and tell which blocks ran for each row and what they cost."""
         inputs = self._by_name(args, inputs)
-        feed = self.manifest.signature.prepare(inputs)
+        feed = self._feed(inputs)
         results = self.engine.run(feed)
-        tokens, positions = self.manifest.signature.lengths(feed)
-        paths, flops = follow(self.manifest.plan, results.get(ROUTE_OUTPUT), tokens, positions)
-        return Trace(paths, flops, self._like(inputs, results))
+        return self._trace(feed, results, self._like(inputs, results))
+
+    def generate(self, *args: Any, **options: Any) -> Any:
+        raise InputError(
+            "This model cannot generate: it was not compiled as a causal language model with a "
+            "cache. docs/language.md lists what that needs."
+        )
 
     def predict(self, texts: Sequence[Text], batch_size: int = 32) -> list[dict[str, Any]]:
         """For each text or pair of texts, its "label", "score" and "path"."""
@@ -106,6 +110,14 @@ class CompiledModel:
             )
         return self._encoder
 
+    def _feed(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        return self.manifest.signature.prepare(inputs)
+
+    def _trace(self, feed: Mapping[str, Any], results: Mapping[str, Any], outputs: Output) -> Trace:
+        tokens, positions = self.manifest.signature.lengths(feed)
+        paths, flops = follow(self.manifest.plan, results.get(ROUTE_OUTPUT), tokens, positions)
+        return Trace(paths, flops, outputs)
+
     def _by_name(self, args: Sequence[Any], inputs: dict[str, Any]) -> dict[str, Any]:
         names = self.manifest.signature.positional[: len(args)]
         if len(names) < len(args) or not inputs.keys().isdisjoint(names):
@@ -113,9 +125,7 @@ class CompiledModel:
         return {**dict(zip(names, args)), **inputs}
 
     def _like(self, inputs: Mapping[str, Any], results: Mapping[str, np.ndarray]) -> Output:
-        # A caller who passes torch tensors has imported torch already.
-        gave_torch = any(hasattr(item, "detach") for item in inputs.values())
-        convert = sys.modules["torch"].from_numpy if gave_torch else np.asarray
+        convert = converter(inputs.values())
         return Output((name, convert(results[name])) for name in self.manifest.signature.outputs)
 
     def _describe(self, outputs: Output, place: int, length: int) -> dict[str, Any]:
@@ -128,10 +138,7 @@ class CompiledModel:
         }
 
 
-def load(path: str | os.PathLike[str], *, threads: int | None = None) -> CompiledModel:
-    """Open an artifact. This needs no torch, and runs no code from the folder."""
-    folder = Path(path)
-    manifest = Manifest.read(folder)
-    manifest.check_files(folder)
-    engine = OnnxRuntimeEngine(folder / MODEL_FILE, threads)
-    return CompiledModel(manifest, engine, folder.resolve())
+def converter(given: Iterable[Any]) -> Callable[[np.ndarray], Any]:
+    """A caller who passes torch tensors gets them back, and has imported torch already."""
+    gave_torch = any(hasattr(item, "detach") for item in given)
+    return sys.modules["torch"].from_numpy if gave_torch else np.asarray

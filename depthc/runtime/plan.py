@@ -36,6 +36,8 @@ class Step:
     cost: Cost  # Of one turn; for an exit, of its head and gate.
     gate_cost: Cost  # Of one decision about a span.
     part: str | None = None  # One of PARTS, for a step that runs half a block.
+    keys_cost: int = 0  # In a language model: of the keys that a token leaves for a turn it skips.
+    cap: int = 1  # The most turns.
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Step:
@@ -47,22 +49,27 @@ def follow(
 ) -> tuple[list[list[int]], list[int]]:
     """Each row's path and executed FLOPs. `route` has a row's count for each control op.
 
-    A block is on the path once if either half of it ran.
+    A block is on the path once if either half of it ran. In a language model a row is one token,
+    and its `positions` are those that it attends to.
     """
     columns = iter(() if route is None else route.T)
     running = np.ones(len(tokens), np.int64)
     flops = np.zeros_like(running)
+    waiting = np.zeros_like(running)  # Tokens that have left for the head.
     paths: list[list[int]] = [[] for _ in tokens]
     attended: dict[int, Any] = {}  # If the last step was a block's attention, who ran it.
     for step in plan:
+        running = running + waiting * (step.op == "head")
         turns = next(columns) if step.op in _SPAN_CONTROLS else running
         decisions = turns if step.op == "loop" else running
         flops += turns * step.cost.at(tokens, positions)
+        flops += (step.cap - turns) * step.keys_cost
         flops += decisions * step.gate_cost.at(tokens, positions)
         listed = attended.get(step.blocks[0], 0) if step.part == FEED_FORWARD else 0
         attended = {step.blocks[0]: turns} if step.part == ATTENTION else {}
         for path, count in zip(paths, (turns * (1 - listed)).tolist()):
             path.extend(step.blocks * count)
-        if step.op == "exit":
-            running = running - next(columns)
+        if step.op in ("exit", "leave"):
+            left = next(columns)
+            running, waiting = running - left, waiting + left * (step.op == "leave")
     return paths, flops.tolist()

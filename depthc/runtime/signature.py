@@ -13,6 +13,12 @@ from depthc.errors import InputError
 ROUTE_OUTPUT = "depthc_route"
 WATCH_OUTPUT = "depthc_watch_{}"
 
+# A language model's optional inputs, and the two ends of its cache: by slot, then "key" or "value".
+KEEP_INPUT = "logits_to_keep"
+PROMPT_ROUTE_INPUT = "depthc_prompt_route"
+PAST_INPUT = "past_key_values.{}.{}"
+PRESENT_OUTPUT = "present.{}.{}"
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -67,7 +73,7 @@ class Signature:
         feed: dict[str, np.ndarray] = {}
         for spec in self.inputs:
             if spec.name in extra:
-                feed[spec.name] = _as_array(spec, extra.pop(spec.name))
+                feed[spec.name] = as_array(spec, extra.pop(spec.name))
                 _check_shape(spec, feed[spec.name].shape, sizes)
             elif spec.fill is not None and feed:
                 tokens = next(iter(feed.values())).shape[:2]
@@ -92,7 +98,7 @@ class Signature:
         return "the model was compiled to take " + ", ".join(spec.name for spec in self.inputs)
 
 
-def _as_array(spec: InputSpec, item: Any) -> np.ndarray:
+def as_array(spec: InputSpec, item: Any) -> np.ndarray:
     try:
         array = np.asarray(item.detach().cpu() if hasattr(item, "detach") else item)
         if array.dtype == spec.dtype:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
-from typing import Any, Sequence, Tuple, Union
+from functools import cached_property
+from typing import Any, Callable, Sequence, Tuple, Union
 
 import numpy as np
 from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
 
 from depthc.errors import InputError
 from depthc.runtime.manifest import TextSettings
@@ -18,6 +21,8 @@ TEXT_INPUTS = ("input_ids", "token_type_ids", "attention_mask")
 
 # Bounds a batch's memory when its rows are long.
 _MAX_BATCH_POSITIONS = 4096
+# The tokens before a continuation settle whether it starts with a space.
+_READER_CONTEXT = 8
 
 
 @dataclass(frozen=True)
@@ -43,15 +48,40 @@ class TextEncoder:
         if settings.max_length is not None:
             self._tokenizer.enable_truncation(settings.max_length, direction=settings.cut_side)
 
-    def encode(self, texts: Sequence[Text]) -> list[Tokens]:
+    def encode(self, texts: Sequence[Text], special_tokens: bool = True) -> list[Tokens]:
         try:
-            encodings = self._tokenizer.encode_batch_fast(list(texts))
+            if template := self.settings.template:
+                texts = [fill_template(template, text) for text in texts]
+            encodings = self._tokenizer.encode_batch_fast(
+                list(texts), add_special_tokens=special_tokens
+            )
         except TypeError as error:
             raise InputError("Each row must be a text, or a pair of texts.") from error
         for index, encoding in enumerate(encodings):
             if not len(encoding):
                 raise InputError(f"The text {texts[index]!r} has no tokens.")
         return [Tokens(e.ids, e.type_ids, bool(e.overflowing)) for e in encodings]
+
+    def whole(self, text: str, special_tokens: bool = True) -> list[int]:
+        """The tokens of a text of any length."""
+        return self._uncut.encode(text, add_special_tokens=special_tokens).ids
+
+    @cached_property
+    def start_tokens(self) -> list[int]:
+        """What the tokenizer puts before every text."""
+        encoding = self._uncut.encode("a")
+        return encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)]
+
+    @cached_property
+    def _uncut(self) -> Any:
+        tokenizer = Tokenizer.from_str(self._tokenizer.to_str())
+        tokenizer.no_truncation()
+        return tokenizer
+
+    def reader(self, prompt: Sequence[int]) -> Callable[[int], str]:
+        """Gives the text that each next token adds. A character may take several tokens."""
+        stream = DecodeStream(list(prompt[-_READER_CONTEXT:]), skip_special_tokens=True)
+        return lambda token: stream.step(self._tokenizer, token) or ""
 
     def feed(self, rows: Sequence[Tokens]) -> dict[str, np.ndarray]:
         """One batch, padded on the right."""
@@ -83,6 +113,14 @@ class TextEncoder:
             else:
                 batches.append([index])
         return batches
+
+
+def fill_template(template: str, text: Text) -> str:
+    """In one pass, so that braces in the text stay text."""
+    parts = [text] if isinstance(text, str) else list(text)
+    if len(parts) != 1 + ("{text_pair}" in template):
+        raise InputError(f"A row has {len(parts)} texts, and the prompt is {template!r}.")
+    return re.sub(r"\{text(_pair)?\}", lambda found: parts[bool(found.group(1))], template)
 
 
 def in_row_order(batches: Sequence[Sequence[int]], results: Sequence[Any]) -> np.ndarray:

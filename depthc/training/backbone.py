@@ -44,7 +44,7 @@ class Backbone:
 
 
 class LoraBackbone(Backbone):
-    """peft's adapters on every linear layer of the blocks. The head learns in full."""
+    """peft's adapters on every linear layer of the blocks. A classifier's head learns in full."""
 
     def __init__(self, source: SourceModel, captured: Program) -> None:
         import peft  # It takes a second to import, and most runs do not need it.
@@ -67,9 +67,12 @@ class LoraBackbone(Backbone):
         config = peft.LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules=self.layers)
         peft.inject_adapter_in_model(config, self.adapted)
         origin = captured.origin
-        program = SourceModel(self.adapted).capture(origin.example, origin.stack)
+        program = SourceModel(self.adapted).capture(
+            None if origin.generates else origin.example, origin.stack
+        )
         adapters = {name for name in named_weights(program) if ".lora_" in name}
-        super().__init__(program, adapters | parameter_names(source, captured.head))
+        head = set() if origin.generates else parameter_names(source, captured.head)
+        super().__init__(program, adapters | head)
 
     def _as_the_models(self, changed: dict[str, Tensor]) -> dict[str, Tensor]:
         """Merged, so that the artifact has the original's shapes and no extra products."""

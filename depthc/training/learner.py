@@ -59,14 +59,16 @@ class Learner(nn.Module):
         inputs = {name: torch.tensor(array, device=device) for name, array in feed.items()}
         gating = self._gating_at(step)
         run = run_relaxed(self.program, inputs, batch, gating.decide if gating else held_open)
-        targets = self.lessons.targets[batch.rows].to(device)
-        losses = [self.objective.loss(answer.float(), targets) for answer in run.answers]
-        loss = torch.stack(losses).sum(0)
+        loss = self._loss(run.answers, batch)
         if gating is None:
             return torch.stack([loss, torch.ones_like(loss), torch.ones_like(loss)], dim=1)
         work = gating.pressure.work.of(run.turns)
         opened = (torch.stack(run.scores) > 0).float().mean(0)
         return torch.stack([loss + gating.pressure(work), work, opened], dim=1)
+
+    def _loss(self, answers: Sequence[Tensor], batch: Batch) -> Tensor:
+        targets = self.lessons.targets[batch.rows].to(answers[0].device)
+        return torch.stack([self.objective.loss(a.float(), targets) for a in answers]).sum(0)
 
     def after_step(self, work: float, opened: float, step: int, steps: int) -> None:
         if gating := self._gating_at(step):
@@ -105,3 +107,19 @@ class Learner(nn.Module):
         for piece in self.program.modules():
             if isinstance(piece, Piece) and "source" in piece.meta:
                 yield piece.meta["source"], source_weights(piece)
+
+
+class LanguageLearner(Learner):
+    """Its lessons' targets are each window's next tokens, and its figures are means by window."""
+
+    def forward(self, batch: Batch, step: int) -> Tensor:
+        by_window = super().forward(batch, step).split(self._lengths(batch))
+        return torch.stack([figures.mean(0) for figures in by_window])
+
+    def _loss(self, answers: Sequence[Tensor], batch: Batch) -> Tensor:
+        (logits,), rows = answers, zip(batch.rows, self._lengths(batch), strict=True)
+        wanted = torch.cat([self.lessons.targets[row, :length] for row, length in rows])
+        return self.objective.loss(logits.squeeze(1).float(), wanted.to(logits.device))
+
+    def _lengths(self, batch: Batch) -> list[int]:
+        return [len(self.lessons.rows[row].ids) for row in batch.rows]

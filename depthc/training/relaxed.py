@@ -70,4 +70,8 @@ def run_relaxed(
 
 def _mix(state: State, op: ops.SpanControl, opening: Tensor) -> State:
     share = opening.reshape(-1, *[1] * (state.hidden.ndim - 1))
-    return replace(state, hidden=share * op.span(state).hidden + (1 - share) * state.hidden)
+    # A token that skips a span leaves keys in each block of it from the stream that it came with.
+    for part in op.body if op.per_token else [op.span]:
+        after = part(state)
+        state = replace(after, hidden=share * after.hidden + (1 - share) * state.hidden)
+    return state

@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 from depthc.backends.onnx.call import Call
+from depthc.backends.onnx.scope import CONTRIB
 from depthc.compiler.graphs import dims, is_tensor, op_name, value
 
 Translation = Callable[[Call], Any]
@@ -66,7 +67,7 @@ def _rsqrt(c: Call) -> Any:
 
 @_translates("silu")
 def _silu(c: Call) -> Any:
-    return c.op("Mul", c["self"], c.op("Sigmoid", c["self"]))
+    return c.op("QuickGelu", c["self"], alpha=1.0, domain=CONTRIB)
 
 
 @_translates("gelu")
@@ -311,6 +312,29 @@ def _softmax(c: Call) -> Any:
 @_translates("topk")
 def _topk(c: Call) -> Any:
     return c.ops(2, "TopK", c["self"], c.shape([c["k"]]), axis=c["dim"], largest=int(c["largest"]))
+
+
+@_translates("sort")
+def _sort(c: Call) -> Any:
+    count = c.sizes(c.axis(), c.axis() + 1)
+    return c.ops(2, "TopK", c["self"], count, axis=c["dim"], largest=int(c["descending"]))
+
+
+@_translates("histc")
+def _histogram(c: Call) -> Any:
+    """Of whole numbers, one to a bin: how a mixture counts each expert's rows."""
+    if (c["min"], c["max"]) != (0, c["bins"] - 1):
+        return None
+    numbers = c.op("Reshape", *c.operands("self"), [-1, 1])
+    hits = c.op("Equal", numbers, torch.arange(c["bins"], dtype=c.dtype).numpy())
+    return c.op("ReduceSum", c.op("CastLike", hits, numbers), [0], keepdims=0)
+
+
+@_translates("rms_norm")
+def _rms_norm(c: Call) -> Any:
+    shape, epsilon = c["normalized_shape"], c["eps"] or torch.finfo(c.dtype).eps
+    scale = np.ones(shape, np.float32) if c["weight"] is None else c["weight"]
+    return c.op("RMSNormalization", c["input"], scale, axis=-len(shape), epsilon=float(epsilon))
 
 
 @_translates("layer_norm")

@@ -12,7 +12,6 @@ from depthc.backends.onnx.pieces import PieceLowering
 from depthc.backends.onnx.rows import Rows, put_rows
 from depthc.backends.onnx.scope import Scope
 from depthc.compiler import ops
-from depthc.compiler.graphs import dims, results
 from depthc.compiler.piece import HIDDEN, Piece
 
 _FLOAT, _INT64, _BOOL = ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.BOOL
@@ -91,8 +90,7 @@ def _route(op: ops.SpanControl, stream: Stream) -> tuple[ir.Value, ir.Value]:
         due = scope.op("Greater", turns, number)
         return [_any(scope, due), *_on_rows(here, due, lambda some: [some.through(op.body).hidden])]
 
-    most_turns = dims(results(op.gate.graph)[0])[1] - 1
-    (hidden,) = stream.scope.loop(most_turns, [(stream.hidden, _FLOAT)], turn)
+    (hidden,) = stream.scope.loop(op.cap, [(stream.hidden, _FLOAT)], turn)
     return hidden, turns
 
 

@@ -7,6 +7,8 @@ times as long as the Add and LayerNormalization that it replaces.
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +16,9 @@ from torch import fx
 
 from depthc.backends.onnx import kernels
 from depthc.backends.onnx.pack import LAYOUT, pack, packed_attention, unpack
+from depthc.backends.onnx.patterns import after_join, before_split, operands
 from depthc.compiler.graphs import (
+    EXPERT_PRODUCTS,
     arguments,
     aten,
     constant_nodes,
@@ -27,11 +31,12 @@ from depthc.compiler.graphs import (
 
 
 def fuse(graph: fx.Graph) -> None:
-    constants = constant_nodes(graph)
-    for node in list(graph.nodes):
-        if node not in constants and op_name(node) in _FUSIONS:
-            with graph.inserting_before(node):
-                _FUSIONS[op_name(node)](graph, node)
+    for rewrites in ({"linear": _collapse_linears}, _FUSIONS):
+        constants = constant_nodes(graph)
+        for node in list(graph.nodes):
+            if node not in constants and op_name(node) in rewrites:
+                with graph.inserting_before(node):
+                    rewrites[op_name(node)](graph, node)
     graph.eliminate_dead_code(lambda node: node.op in ("placeholder", "output"))
 
 
@@ -71,60 +76,69 @@ def _fuse_gelu(graph: fx.Graph, node: fx.Node) -> None:
 def _fuse_attention(graph: fx.Graph, node: fx.Node) -> None:
     """One kernel, which also takes over splitting and joining the heads where the model does."""
     given = arguments(node)
-    operands = [given[name] for name in ("query", "key", "value")]
-    if any(len(dims(operand)) != 4 for operand in operands):
+    tensors = [given[name] for name in ("query", "key", "value")]
+    if any(len(dims(tensor)) != 4 for tensor in tensors):
         return
-    mask, pairs = given["attn_mask"], (dims(operands[0])[2], dims(operands[1])[2])
+    mask, pairs = given["attn_mask"], (dims(tensors[0])[2], dims(tensors[1])[2])
     attributes: dict[str, Any] = {"is_causal": int(given["is_causal"])}
     if given["scale"] is not None:
         attributes["scale"] = float(given["scale"])
-    unsplit, joined = [_before_split(operand) for operand in operands], _after_join(node)
+    unsplit, joined = [before_split(tensor) for tensor in tensors], after_join(node)
     if joined is not None and all(unsplit):
-        attributes |= {"q_num_heads": dims(operands[0])[1], "kv_num_heads": dims(operands[1])[1]}
-        operands, node = unsplit, joined
+        attributes |= {"q_num_heads": dims(tensors[0])[1], "kv_num_heads": dims(tensors[1])[1]}
+        tensors, node = unsplit, joined
     if mask is not None and dims(mask)[-2:] != pairs:
-        mask = graph.call_function(kernels.full_mask, (mask, *operands[:2]))
+        mask = graph.call_function(kernels.full_mask, (mask, *tensors[:2]))
     reader, *other_readers = node.users
-    if reader.target is pack and not other_readers and all(o.target is unpack for o in operands):
+    if reader.target is pack and not other_readers and all(o.target is unpack for o in tensors):
         layout = [source for source in placeholders(graph) if source.target in LAYOUT]
-        args = (*layout, *(operand.args[0] for operand in operands), mask)
+        args = (*layout, *(tensor.args[0] for tensor in tensors), mask)
         replace_node(reader, graph.call_function(packed_attention, args, attributes))
     else:
-        replace_node(node, graph.call_function(kernels.attention, (*operands, mask), attributes))
+        replace_node(node, graph.call_function(kernels.attention, (*tensors, mask), attributes))
 
 
-def _swaps_heads_and_tokens(node: fx.Node) -> bool:
-    if op_name(node) == "transpose":
-        return node.args[1:] in ((1, 2), (2, 1), (-3, -2), (-2, -3))
-    return op_name(node) == "permute" and node.args[1] == [0, 2, 1, 3]
+def _fuse_rms_norm(graph: fx.Graph, node: fx.Node) -> None:
+    """`x * rsqrt(mean(x ** 2) + epsilon) * scale`, with the scale on either side."""
+    for normed, scale in itertools.permutations(operands(node, "mul", 2)):
+        x, inverse = operands(normed, "mul", 2)
+        mean, epsilon = operands(operands(inverse, "rsqrt", 1)[0], "add", 2)
+        squares, *along = operands(mean, "mean", 3)
+        fits = along == [[-1], True] and operands(squares, "pow", 2) == (x, 2)
+        if fits and isinstance(epsilon, float) and dims(scale) == dims(x)[-1:]:
+            replace_node(node, graph.call_function(kernels.rms_norm, (x, scale, epsilon)))
 
 
-def _regroups_features(node: fx.Node) -> bool:
-    """A reshape between [rows, tokens, features] and [rows, tokens, heads, size]."""
-    if op_name(node) not in ("reshape", "flatten", "unflatten"):
-        return False
-    before, after = dims(node.all_input_nodes[0]), dims(node)
-    return {len(before), len(after)} == {3, 4} and before[:2] == after[:2]
+def _split_experts(graph: fx.Graph, node: fx.Node) -> None:
+    """Rows come sorted by expert. One that no row chose multiplies nothing, and reads no weight."""
+    x, weights, ends = node.all_input_nodes[:3]
+    count = dims(weights)[0]
+    parts = graph.call_function(kernels.split_rows, (x, ends, count))
+    products = []
+    for expert in range(count):
+        rows = graph.call_function(operator.getitem, (parts, expert))
+        weight = emit(graph, aten.select.int, weights, 0, expert)
+        products.append(graph.call_function(aten.matmul.default, (rows, weight)))
+    replace_node(node, graph.call_function(kernels.join_rows, tuple(products)))
 
 
-def _before_split(heads: fx.Node) -> fx.Node | None:
-    if _swaps_heads_and_tokens(heads) and _regroups_features(split := heads.all_input_nodes[0]):
-        return split.all_input_nodes[0]
-    return None
-
-
-def _after_join(heads: fx.Node) -> fx.Node | None:
-    for matches in (_swaps_heads_and_tokens, _regroups_features):
-        users = list(heads.users)
-        if len(users) != 1 or not matches(users[0]):
-            return None
-        heads = users[0]
-    return heads
+def _collapse_linears(graph: fx.Graph, node: fx.Node) -> None:
+    """One score from a linear map of a linear map, as a SemanticGate has, is one dot product."""
+    outer = arguments(node)
+    if dims(node)[-1] != 1 or op_name(outer["input"]) != "linear":
+        return
+    inner = arguments(outer["input"])
+    if inner["bias"] is not None:
+        weight = emit(graph, aten.matmul.default, outer["weight"], inner["weight"])
+        bias = emit(graph, aten.linear.default, inner["bias"], outer["weight"], outer["bias"])
+        node.args, node.kwargs = (inner["input"], weight, bias), {}
 
 
 _FUSIONS: dict[str, Callable[[fx.Graph, fx.Node], None]] = {
     "linear": _split_linear,
     "addmm": _split_addmm,
     "gelu": _fuse_gelu,
+    "mul": _fuse_rms_norm,
+    **dict.fromkeys(EXPERT_PRODUCTS, _split_experts),
     "scaled_dot_product_attention": _fuse_attention,
 }

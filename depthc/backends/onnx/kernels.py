@@ -30,6 +30,23 @@ def bias_gelu(scope: Scope, x: ir.Value, bias: Any, approximate: str) -> ir.Valu
 
 
 @kernel
+def rms_norm(scope: Scope, x: ir.Value, scale: Any, epsilon: float) -> ir.Value:
+    return scope.op("RMSNormalization", x, scale, axis=-1, epsilon=epsilon)
+
+
+@kernel
+def split_rows(scope: Scope, x: ir.Value, ends: ir.Value, count: int) -> list[ir.Value]:
+    ends = scope.op("Cast", ends, to=ir.DataType.INT64)
+    sizes = scope.op("Sub", ends, scope.op("Pad", ends, [1, -1]))
+    return scope.ops(count, "Split", x, sizes, axis=0)
+
+
+@kernel
+def join_rows(scope: Scope, *parts: ir.Value) -> ir.Value:
+    return scope.op("Concat", *parts, axis=0)
+
+
+@kernel
 def attention(scope: Scope, *inputs: Any, **attributes: Any) -> ir.Value:
     """Takes [rows, heads, tokens, size], or [rows, tokens, heads * size] with the head counts."""
     return scope.op("Attention", *inputs, **attributes)

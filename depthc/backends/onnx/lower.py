@@ -6,7 +6,8 @@ would pass protobuf's depth limit at about thirty exits.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,16 +16,21 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 from onnx_ir.tensor_adapters import from_torch_dtype
+from torch import fx
 
+from depthc.backends.onnx.blockwise import quantize_blockwise
 from depthc.backends.onnx.control import Stream, lower_span
+from depthc.backends.onnx.decoder.program import lower_decoder
 from depthc.backends.onnx.pack import pack
 from depthc.backends.onnx.pieces import PieceLowering
+from depthc.backends.onnx.quantize import quantize
 from depthc.backends.onnx.rows import Batch, Rows, batch_zeros
 from depthc.backends.onnx.scope import CONTRIB, IR_VERSION, OPSET, Scope
 from depthc.compiler import ops
 from depthc.compiler.graphs import dims, results, value
 from depthc.compiler.piece import MASK
 from depthc.compiler.program import Program
+from depthc.errors import BackendError
 from depthc.runtime.manifest import MODEL_FILE, WEIGHTS_FILE
 from depthc.runtime.signature import ROUTE_OUTPUT, WATCH_OUTPUT
 
@@ -33,24 +39,40 @@ def packs(program: Program) -> bool:
     """Whether the lowered program leaves padding out of its tokenwise work."""
     padding = program.signature.padding
     length_varies = program.signature.length_input is not None
-    return padding is not None and padding.ignored and length_varies
+    whole_rows = not program.origin.generates  # A language model's stream never has padding.
+    return padding is not None and padding.ignored and length_varies and whole_rows
 
 
-def write_model(program: Program, folder: Path, *, int8: bool) -> None:
-    ir.save(lower(program, int8=int8), folder / MODEL_FILE, external_data=WEIGHTS_FILE)
+def write_model(program: Program, folder: Path, precision: str) -> None:
+    ir.save(lower(program, precision), folder / MODEL_FILE, external_data=WEIGHTS_FILE)
 
 
-def lower(program: Program, *, int8: bool) -> ir.Model:
+def lower(program: Program, precision: str) -> ir.Model:
     scope = Scope()
-    stream = _embed(program, scope, PieceLowering(packed=packs(program), int8=int8))
+    pieces = PieceLowering(packed=packs(program), quantize=_quantizer(program, precision))
+    (lower_decoder if program.origin.generates else _lower_rows)(program, scope, pieces)
+    scope.graph.opset_imports.update({"": OPSET, CONTRIB: 1})
+    model = ir.Model(scope.graph, ir_version=IR_VERSION, producer_name="depthc")
+    return RemoveUnusedNodesPass()(model).model
+
+
+def _quantizer(program: Program, precision: str) -> Callable[[fx.Graph], int] | None:
+    if precision == "fp32":
+        return None
+    if program.origin.generates:
+        return functools.partial(quantize_blockwise, bits=int(precision.removeprefix("int")))
+    if precision != "int8":
+        raise BackendError(f"{precision} is for language models that generate. Use int8.")
+    return quantize
+
+
+def _lower_rows(program: Program, scope: Scope, pieces: PieceLowering) -> None:
+    stream = _embed(program, scope, pieces)
     first, *later = _segments([*program.body, program.head])
     done = _segment(first, stream, [])
     for segment in later:
         done = _guarded_segment(segment, stream, done)
     _declare_outputs(program, scope, done)
-    scope.graph.opset_imports.update({"": OPSET, CONTRIB: 1})
-    model = ir.Model(scope.graph, ir_version=IR_VERSION, producer_name="depthc")
-    return RemoveUnusedNodesPass()(model).model
 
 
 @dataclass
@@ -162,9 +184,7 @@ def _guarded_segment(steps: Sequence[ops.Op], start: Stream, before: _Progress) 
 
 def _declare_outputs(program: Program, scope: Scope, done: _Progress) -> None:
     def declare(name: str, result: ir.Value, dtype: ir.DataType, shape: list[Any]) -> None:
-        output = scope.op("Identity", result)
-        output.name, output.type, output.shape = name, ir.TensorType(dtype), ir.Shape(shape)
-        scope.graph.outputs.append(output)
+        scope.output(name, scope.op("Identity", result), dtype, shape)
 
     head = program.head.piece
     rows = dims(head.stream)[0]

@@ -17,7 +17,6 @@ from depthc.backends.onnx.exporter import export_node
 from depthc.backends.onnx.fuse import fuse
 from depthc.backends.onnx.kernels import KERNELS
 from depthc.backends.onnx.pack import packed_graph
-from depthc.backends.onnx.quantize import quantize
 from depthc.backends.onnx.scope import Scope
 from depthc.compiler.graphs import constant_nodes, op_name, results, value
 from depthc.compiler.piece import HIDDEN, Piece
@@ -36,9 +35,9 @@ _SIZE_ARITHMETIC: dict[Any, str] = {
 
 
 class PieceLowering:
-    def __init__(self, *, packed: bool, int8: bool) -> None:
+    def __init__(self, *, packed: bool, quantize: Callable[[fx.Graph], int] | None) -> None:
         self.packed = packed
-        self.int8 = int8
+        self.quantize = quantize
         self._constants = Constants()
         self._graphs: dict[Piece, fx.Graph] = {}
 
@@ -61,7 +60,8 @@ class PieceLowering:
             if node.op == "placeholder" and node.users:
                 values[node] = read(node.target)
             elif node in constants:
-                values[node] = self._constants.evaluate(node, piece)
+                if not constants.issuperset(node.users):
+                    values[node] = self._constants.evaluate(node, piece)
             elif node.op == "call_function":
                 try:
                     values[node] = _translate(scope.labelled(label), node, values)
@@ -76,8 +76,8 @@ class PieceLowering:
             graph = piece.copy_graph()
         fuse(graph)
         # Gates and heads stay in float: they cost little, and their errors change answers.
-        if self.int8 and is_block and not quantize(graph):
-            raise BackendError("int8 applies to linear layers, and a block has none. Use fp32.")
+        if self.quantize and is_block and not self.quantize(graph):
+            raise BackendError("Only linear layers are quantized, and a block has none. Use fp32.")
         return graph
 
 

@@ -29,15 +29,21 @@ _GELU_LEAST_RANGE = 0.17 * (255 - _GELU_ZERO_POINT) / _GELU_ZERO_POINT
 
 def quantize(graph: fx.Graph) -> int:
     """Rewrite every product with a constant matrix, and give their number."""
-    constants, count = constant_nodes(graph), 0
-    for node in list(graph.nodes):
-        if op_name(node) in ("matmul", "mm") and node not in constants:
-            weight = node.all_input_nodes[-1]
-            if weight in constants and len(dims(weight)) == 2:
-                with graph.inserting_before(node):
-                    replace_node(node, _quantized_product(graph, node.args[0], weight))
-                count += 1
-    return count
+    products = weight_products(graph)
+    for node in products:
+        with graph.inserting_before(node):
+            replace_node(node, _quantized_product(graph, node.args[0], node.all_input_nodes[-1]))
+    return len(products)
+
+
+def weight_products(graph: fx.Graph) -> list[fx.Node]:
+    constants = constant_nodes(graph)
+    return [
+        node
+        for node in graph.nodes
+        if op_name(node) in ("matmul", "mm") and node not in constants
+        if (weight := node.all_input_nodes[-1]) in constants and len(dims(weight)) == 2
+    ]
 
 
 def _quantized_product(graph: fx.Graph, x: Any, weight: fx.Node) -> fx.Node:

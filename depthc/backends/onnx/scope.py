@@ -70,6 +70,18 @@ class Scope:
         array = np.asarray(data)
         return self._initializer((array.dtype, array.shape, array.tobytes()), ir.tensor(array))
 
+    def optional_input(self, name: str, default: np.ndarray, shape: list[Any]) -> ir.Value:
+        tensor = ir.tensor(default)
+        value = ir.val(name, tensor.dtype, shape)
+        value.const_value = tensor
+        self.graph.inputs.append(value)
+        self.graph.register_initializer(value)
+        return value
+
+    def output(self, name: str, value: ir.Value, dtype: ir.DataType, shape: list[Any]) -> None:
+        value.name, value.type, value.shape = name, ir.TensorType(dtype), ir.Shape(shape)
+        self.graph.outputs.append(value)
+
     def stamp(self, template: ir.Graph, arguments: Sequence[Any]) -> list[ir.Value]:
         """Add a copy of another graph's nodes, and give its outputs."""
         graph = template.clone()

@@ -1,0 +1,1 @@
+"""Tasks for language models, and their benchmark."""

@@ -1,0 +1,113 @@
+"""`train` for a language model: it learns each next token, and its gates decide for each token."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from depthc.backends.target import Target
+from depthc.errors import TrainingError
+from depthc.evaluation.data import Example
+from depthc.fitting.language.importance import least_needed_first
+from depthc.fitting.language.reading import Reading
+from depthc.fitting.language.texts import WINDOW, split_text
+from depthc.fitting.outcome import Fitted, build_policy
+from depthc.fitting.presets import Preset
+from depthc.fitting.recipe import Recipe
+from depthc.fitting.subject import Subject, step_flops
+from depthc.fitting.train import Training
+from depthc.fitting.training_report import describe_training
+from depthc.policies.gates import SemanticGate
+from depthc.policies.policy import Policy
+from depthc.policies.rules import Exit, Loop, Skip
+from depthc.runtime.text import Tokens
+from depthc.training.checkpoint import Checkpoints
+from depthc.training.learner import LanguageLearner
+from depthc.training.lessons import Lessons
+
+_DEFAULTS = {"epochs": 1, "batch_size": 4, "window": WINDOW}
+_DEFAULT_FLOPS = 0.8
+
+_GATES_FOR_EACH_SKIP = 2
+_BIAS_SPREAD = 4.0  # In logits, from the least needed block's gate to the most needed one's.
+
+
+class LanguageTraining(Training):
+    learner = LanguageLearner
+
+    @classmethod
+    def of(
+        cls,
+        subject: Subject,
+        data: Sequence[Example],
+        holdout: Sequence[Example] | None,
+        settings: dict[str, Any],
+        given: Policy | None,
+        checkpoints: Checkpoints,
+    ) -> Training:
+        for rule in given.rules if given else ():
+            if isinstance(rule, Exit) or (isinstance(rule, Skip | Loop) and not rule.per_token):
+                raise TrainingError(
+                    "In a language model, train takes skips and loops with per_token=True. For "
+                    "an exit, put a Skip on the blocks after it."
+                )
+        recipe = language_recipe(**settings)
+        split = split_text(data, holdout, subject.encoder, recipe.window or WINDOW)
+        return cls(subject, split, recipe, given, checkpoints)
+
+    def run(self, target: Target) -> Fitted:
+        learned, reading = self.learn(), Reading(self.subject, self.split.holdout)
+        policy = Policy(*learned.rules)
+        outcome, scored = reading.measure(build_policy(self.subject, policy, target), policy)
+        learned.check_gates(outcome)
+        findings = describe_training(outcome, reading.quality(scored), learned, self.split)
+        return Fitted(outcome.build, policy, findings)
+
+    def _preset(self) -> Preset:
+        preset = super()._preset()
+        if self.recipe.backbone is None and preset.backbone == "full":
+            preset = replace(preset, backbone="lora")
+        if self.given is None and self.recipe.method == "gates":
+            preset = replace(preset, rules=self._on_the_least_needed(preset.rules))
+        return preset
+
+    @torch.no_grad()
+    def _on_the_least_needed(self, skips: Sequence[Any]) -> list[Skip]:
+        """Some blocks ruin the model if one token skips them. The others' gates close in order."""
+        flops = step_flops(self.subject.dense_plan, self._rows)
+        saving = flops[1] - self.subject.dense_plan[1].keys_cost
+        count = math.ceil(_GATES_FOR_EACH_SKIP * (1 - self.recipe.share) * flops.sum() / saving)
+        order = least_needed_first(self.subject, self._rows)[:count]
+        for block, lift in zip(order, np.linspace(0, _BIAS_SPREAD, len(order)), strict=True):
+            assert isinstance(skips[block].gate, SemanticGate)
+            skips[block].gate.score.bias += lift
+        return [skips[block] for block in sorted(order)]
+
+    def _lessons(self) -> Lessons:
+        rows = [Tokens(row.ids[:-1], row.type_ids[:-1]) for row in self._rows]
+        targets = nn.utils.rnn.pad_sequence(self._next_tokens(), batch_first=True)
+        return Lessons(self.subject.encoder, rows, targets)
+
+    def _next_tokens(self) -> list[Tensor]:
+        return [torch.tensor(row.ids[1:]) for row in self._rows]
+
+
+class Imitation(LanguageTraining):
+    """Learns what the original would write next, in place of what the text has."""
+
+    def _next_tokens(self) -> list[Tensor]:
+        wanted = super()._next_tokens()
+        for own, scored in zip(wanted, Reading(self.subject, self.split.fit).original, strict=True):
+            own[-len(scored.picks) :] = torch.from_numpy(scored.picks)
+        return wanted
+
+
+def language_recipe(**settings: Any) -> Recipe:
+    aim = {} if settings.get("penalty") is not None else {"flops": _DEFAULT_FLOPS}
+    return Recipe.of(_DEFAULTS | aim | settings)
