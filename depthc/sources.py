@@ -24,7 +24,7 @@ from depthc.compiler.precision import MOST_COPIED_WEIGHTS
 from depthc.compiler.program import Program
 from depthc.errors import CaptureError, summary_of
 from depthc.evaluation.tasks import Regressor, Task
-from depthc.passes.cache_attention import check_cacheable
+from depthc.passes.cache_attention import check_cacheable, final_signature
 from depthc.progress import say
 from depthc.runtime.classifier import Classifier
 from depthc.runtime.manifest import Language, Question, TextSettings
@@ -103,7 +103,7 @@ class SourceModel:
     def encoder(self, program: Program) -> TextEncoder | None:
         """None unless there is a tokenizer, and it makes all of the program's inputs."""
         tokenizer = getattr(self.processor, "backend_tokenizer", None)
-        signature = program.signature
+        signature = final_signature(program)
         if tokenizer is None or any(spec.name not in TEXT_INPUTS for spec in signature.inputs):
             return None
         # A tokenizer with no limit reports a huge one.

@@ -16,6 +16,7 @@ from depthc.compiler.graphs import placeholders, results
 from depthc.compiler.piece import HIDDEN, Piece
 from depthc.compiler.program import Program
 from depthc.errors import CaptureError
+from depthc.runtime.signature import Signature
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,14 @@ def check_cacheable(captured: Program) -> None:
         raise CaptureError("its tokens meet outside attention")
 
 
+def final_signature(program: Program) -> Signature:
+    """What callers will pass. A cached model works out position_ids for itself."""
+    signature = program.signature
+    if not program.origin.generates:
+        return signature
+    return replace(signature, inputs=signature.inputs[:2], positional=signature.positional[:2])
+
+
 def _with_blocks(op: ops.Op, change: Callable[[ops.Block], ops.Block]) -> ops.Op:
     if isinstance(op, ops.Block):
         return change(op)
@@ -76,6 +85,4 @@ def _token_embed(program: Program, read: list[str]) -> TokenEmbed:
     row_axes = {name: embed.row_axes[name] for name in read}
     if len(piece.input_names) > 2 or any(axis != 0 for axis in row_axes.values()):
         raise CaptureError("its blocks read the mask, or positions that are not position_ids")
-    signature = embed.signature
-    signature = replace(signature, inputs=signature.inputs[:2], positional=signature.positional[:2])
-    return TokenEmbed(piece, row_axes, signature)
+    return TokenEmbed(piece, row_axes, final_signature(program))

@@ -120,7 +120,7 @@ def test_final_answers(solution, key, right):
         ({"question": "q", "answer": "1"}, "letter", "expected a list of 2 to 26"),
         ({"text": "q"}, "answer", "expected 'answer'"),
         ({"text": "q"}, "cloze", "No task 'cloze'"),
-        ({"text": " "}, None, "no text to predict"),
+        (" ", None, "no text to predict"),
     ],
 )
 def test_bad_rows_are_named(artifact, write, row, name, message):
