@@ -50,11 +50,12 @@ def measure(args: argparse.Namespace, model: str, precision: str) -> Iterator[tu
         if not (folder / name).exists():
             depthc.compile(model, policies(model)[name], precision=precision).save(folder / name)
         ours[name] = depthc.load(folder / name, threads=args.threads)
-    peer = GenAi(model, precision, folder / "genai", args.threads)
+    genai = partial(GenAi, model, precision, folder, args.threads)
     text: Any = read_task(args.text, ours["dense"], "perplexity", args.windows)
     if "quality" in args.parts:
-        yield "perplexity", text.run(ours["dense"]).figures | {"genai": peer.perplexity(text.rows)}
-    options = exactly(args.new_tokens)
+        theirs = genai(last_only=False).perplexity(text.rows)
+        yield "perplexity", text.run(ours["dense"]).figures | {"genai": theirs}
+    peer, options = genai(last_only=True), exactly(args.new_tokens)
     for load in args.loads if "speed" in args.parts else ():
         size, length = map(int, load.split("x"))
         prompts = [row[:length] for row in text.rows[:size]]
@@ -66,7 +67,9 @@ def measure(args: argparse.Namespace, model: str, precision: str) -> Iterator[tu
             found = {name: size * tokens / np.median(t) for name, t in times.items()}
             found["over genai"] = np.median(times["genai"] / times["dense"])
             for name in list(ours)[1:]:
-                ideal = flops(ours["dense"], prompts[0], phase) / flops(ours[name], prompts[0], phase)
+                ideal = flops(ours["dense"], prompts[0], phase) / flops(
+                    ours[name], prompts[0], phase
+                )
                 gain = np.median(times["dense"] / times[name])
                 found |= {f"{name} ideal": ideal, f"{name} share": gain / ideal}
             yield f"{load} {phase}", {name: round(float(x), 3) for name, x in found.items()}

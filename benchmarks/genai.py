@@ -10,18 +10,27 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-import onnxruntime_genai as genai
 import torch
 from huggingface_hub import snapshot_download
 
+import depthc.runtime  # noqa: F401  It switches ONNX Runtime's telemetry off, so it comes first.
+
+# isort: split
+import onnxruntime_genai as genai
+
 
 class GenAi:
-    def __init__(self, model: str, precision: str, folder: Path, threads: int) -> None:
-        genai.disable_telemetry_events()
+    """With `last_only` its head reads the last token alone: faster, and no good for scoring."""
+
+    def __init__(
+        self, model: str, precision: str, folder: Path, threads: int, last_only: bool
+    ) -> None:
+        folder = folder / ("genai-last" if last_only else "genai")
         if not (folder / "genai_config.json").exists():
             source = snapshot_download(model, allow_patterns=["*.json", "*.safetensors", "*.txt"])
             builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-e", "cpu"]
             builder += ["-i", source, "-o", folder, "-p", precision, "-c", folder / "cache"]
+            builder += ["--extra_options", f"prune_lm_head={str(last_only).lower()}"]
             subprocess.run(builder, check=True, stdout=sys.stderr)
         config = genai.Config(str(folder))
         # Its threads would otherwise spin on after a call, while the next engine is being timed.

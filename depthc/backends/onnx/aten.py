@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 import torch
 from torch import fx
 
@@ -22,6 +23,7 @@ Translation = Callable[[Call], Any]
 TRANSLATIONS: dict[str, Translation] = {}
 
 _END = np.iinfo(np.int64).max
+_ROWS_AT_ONCE = 4096
 
 
 def _translates(*names: str) -> Callable[[Translation], Translation]:
@@ -216,7 +218,13 @@ def _select(c: Call) -> Any:
 
 @_translates("embedding")
 def _embedding(c: Call) -> Any:
-    return c.op("Gather", c["weight"], c["indices"])
+    """A table that was trained in bf16 loses nothing by being stored so."""
+    table = c["weight"]
+    parts = table.split(_ROWS_AT_ONCE) if isinstance(table, torch.Tensor) else ()
+    if len(parts) > 1 and all(torch.equal(part, part.bfloat16().float()) for part in parts):
+        rows = c.op("Gather", table.bfloat16(), c["indices"])
+        return c.op("Cast", rows, to=ir.DataType.FLOAT)
+    return c.op("Gather", table, c["indices"])
 
 
 @_translates("gather")

@@ -30,6 +30,7 @@ class Slot:
     attention: Attention
     tables: Tables | None
     past: list[ir.Value]
+    has_room: ir.Value  # Whether `past` is long enough for the new tokens too.
 
     def attend(
         self, scope: Scope, projected: ir.Value, sequences: ir.Value | None = None
@@ -44,12 +45,29 @@ class Slot:
         return [_resize_heads(scope, result, _padded(spec.size), spec.size), *present]
 
     def write(self, scope: Scope, keys_and_values: ir.Value) -> list[ir.Value]:
-        """Only the kernel can append in place, so it runs with blank queries that see one key."""
+        """Takes them by token, for a visit in which no token attends."""
         layout, spec = self.layout, self.attention
-        blanks = layout.zeros(spec.key_heads * spec.size)
-        projected = scope.op("Concat", blanks, keys_and_values, axis=2)
-        lasts, counts = layout.last_positions, layout.counts
-        return self._kernel(scope, projected, lasts, counts, spec.key_heads, 1)[1:]
+
+        def in_place(inner: Scope) -> list[ir.Value]:
+            padded = _resize_heads(inner, keys_and_values, spec.size, _padded(spec.size))
+            keys, values = inner.ops(2, "Split", padded, axis=2, num_outputs=2)
+            if self.tables is not None:
+                turning = keys, *self.tables, layout.positions
+                keys = inner.op("RotaryEmbedding", *turning, num_heads=spec.key_heads)
+            places, shape = layout.in_cache(spec.key_heads), [0, spec.key_heads, -1]
+            return [
+                inner.op("ScatterND", past, places, inner.op("Reshape", new, shape))
+                for past, new in zip(self.past, (keys, values), strict=True)
+            ]
+
+        def growing(inner: Scope) -> list[ir.Value]:
+            """The kernel can lengthen a cache, so it runs with blank queries that see one key."""
+            parts = layout.zeros(spec.key_heads * spec.size), layout.spread(inner, keys_and_values)
+            projected = inner.op("Concat", *parts, axis=2)
+            lasts, counts = layout.last_positions, layout.counts
+            return self._kernel(inner, projected, lasts, counts, spec.key_heads, 1)[1:]
+
+        return scope.if_(self.has_room, in_place, growing)
 
     def _kernel(
         self,
@@ -83,6 +101,7 @@ class Cache:
         self.scope = scope
         self.layout = layout
         self._filled: list[tuple[Sequence[ir.Value], list[Any]]] = []
+        self._has_room: ir.Value | None = None
         self._shapes: dict[tuple[int, int], ir.Value] = {}
 
     def next_slot(self, attention: Attention, tables: Tables | None) -> Slot:
@@ -97,7 +116,10 @@ class Cache:
                 self._shapes[heads, size] = op("Concat", *sizes, axis=0)
             # This gives the default the batch's size. It shares a real cache's memory.
             past.append(op("Reshape", given, self._shapes[heads, size], allowzero=1))
-        return Slot(self.layout, attention, tables, past)
+        if self._has_room is None:
+            capacity = op("Cast", op("Gather", op("Shape", past[0]), 2), to=ir.DataType.INT32)
+            self._has_room = op("GreaterOrEqual", capacity, self.layout.longest)
+        return Slot(self.layout, attention, tables, past, self._has_room)
 
     def fill(self, slot: Slot, present: Sequence[ir.Value]) -> None:
         spec = slot.attention

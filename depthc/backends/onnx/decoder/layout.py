@@ -6,7 +6,7 @@ tokens first and its padding after them.
 
 from __future__ import annotations
 
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import onnx_ir as ir
@@ -59,7 +59,7 @@ class Layout:
         self.counts = op("Cast", op("Add", counts, absent), to=_INT32)
         self.longest = op("Cast", op("Gather", op("Shape", mask), 1), to=_INT32)
         self.sequences = op("Shape", ids, end=1)
-        self._zeros: dict[int, ir.Value] = {}
+        self.zeros, self.in_cache = cache(self._zeros), cache(self._in_cache)
 
     def last_columns(self, grid: ir.Value, count: ir.Value) -> ir.Value:
         """All of them for a count of 0."""
@@ -68,12 +68,20 @@ class Layout:
     def spread(self, scope: Scope, by_token: ir.Value) -> ir.Value:
         return scope.op("GatherND", by_token, self._slots)
 
-    def zeros(self, width: int) -> ir.Value:
+    def _zeros(self, width: int) -> ir.Value:
         """A chunk for some of the tokens to be scattered into."""
-        if width not in self._zeros:
-            shape = self._op("Concat", self._op("Shape", self.chunk_mask), [width], axis=0)
-            self._zeros[width] = self._op("ConstantOfShape", shape)
-        return self._zeros[width]
+        shape = self._op("Concat", self._op("Shape", self.chunk_mask), [width], axis=0)
+        return self._op("ConstantOfShape", shape)
+
+    def _in_cache(self, heads: int) -> ir.Value:
+        """[tokens, heads, 3]: the sequence, the head and the position."""
+        op = self._op
+        owners, positions = (
+            op("Unsqueeze", self.owners, [1, 2]),
+            op("Unsqueeze", self.positions, [2]),
+        )
+        by_token = op("Concat", owners, op("Mul", owners, 0), positions, axis=2)
+        return op("Add", by_token, [[0, head, 0] for head in range(heads)])
 
     @cached_property
     def all_real(self) -> ir.Value:

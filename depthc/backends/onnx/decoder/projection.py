@@ -7,6 +7,7 @@ them by their positions itself.
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +18,16 @@ from depthc.backends.onnx.patterns import after_join, before_split, operands
 from depthc.compiler.attention import ATTENDED
 from depthc.compiler.cutting import cut_piece
 from depthc.compiler.decoder import CachedBlock, TokenEmbed
-from depthc.compiler.graphs import arguments, aten, dims, emit, op_name, placeholders, results
+from depthc.compiler.graphs import (
+    arguments,
+    aten,
+    dims,
+    emit,
+    op_name,
+    placeholders,
+    replace_node,
+    results,
+)
 from depthc.compiler.piece import HIDDEN, Piece
 from depthc.errors import BackendError
 
@@ -61,11 +71,33 @@ def side_by_side(piece: Piece, *, unturned: bool) -> Piece:
     return Piece(piece, graph)
 
 
-def reading_joined_heads(rest: Piece) -> Piece:
+def after_attention(rest: Piece) -> Piece:
+    """It reads the joined heads, and a gated feed-forward layer starts with one product."""
     joined = after_join(placeholders(rest.graph)[rest.input_names.index(ATTENDED)])
     if joined is None:
         raise BackendError("A block does not join its heads after attention. Use target='torch'.")
-    return cut_piece(rest, {joined: ATTENDED, rest.stream: HIDDEN}, results(rest.graph))
+    piece = cut_piece(rest, {joined: ATTENDED, rest.stream: HIDDEN}, results(rest.graph))
+    graph = piece.copy_graph()
+    for node in list(graph.nodes):
+        siblings = sorted(u for u in node.users if op_name(u) == "linear" and u.args[0] is node)
+        if len(siblings) > 1 and len({dims(sibling) for sibling in siblings}) == 1:
+            _merge(graph, siblings)
+    return Piece(piece, graph)
+
+
+def _merge(graph: fx.Graph, siblings: Sequence[fx.Node]) -> None:
+    """Each product has a fixed cost, which shows when there is one token."""
+    if any(weight > siblings[0] for node in siblings for weight in node.all_input_nodes):
+        return
+    with graph.inserting_before(siblings[0]):
+        whole = _concatenated(graph, siblings)
+        if op_name(whole) != "linear":
+            graph.erase_node(whole)
+            return
+        parts = emit(graph, aten.chunk.default, whole, len(siblings), -1)
+        taken = [graph.call_function(operator.getitem, (parts, i)) for i in range(len(siblings))]
+    for sibling, part in zip(siblings, taken, strict=True):
+        replace_node(sibling, part)
 
 
 def _rotation(node: fx.Node) -> tuple[fx.Node, fx.Node, fx.Node] | None:

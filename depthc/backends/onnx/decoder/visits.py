@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from depthc.backends.onnx.decoder.cache import Cache, Slot
 from depthc.backends.onnx.decoder.layout import Layout
-from depthc.backends.onnx.decoder.projection import RotaryTables, reading_joined_heads, side_by_side
+from depthc.backends.onnx.decoder.projection import RotaryTables, after_attention, side_by_side
 from depthc.backends.onnx.pieces import PieceLowering
 from depthc.backends.onnx.scope import Scope
 from depthc.compiler import ops
@@ -52,7 +52,7 @@ class Visits:
         self.rotary = rotary
         self.cache = Cache(scope, layout)
         self._side_by_side = functools.cache(side_by_side)
-        self._rest = functools.cache(reading_joined_heads)
+        self._rest = functools.cache(after_attention)
 
     def visit(self, block: ops.Block, hidden: ir.Value, takers: Takers | None) -> ir.Value:
         """The stream after it."""
@@ -90,11 +90,13 @@ class _Visit:
 
     def by_tokens(self, block: CachedBlock, slot: Slot, takers: Takers) -> list[ir.Value]:
         """Every token leaves its keys and values."""
-        keys, spec = slot.layout.spread(self.scope, self._project(block.keys, slot)), slot.attention
+        keys, spec = self._project(block.keys, slot), slot.attention
 
         def run(some: _Visit) -> list[ir.Value]:
             queries = some._scattered(some._project(block.query, slot), spec.heads * spec.size)
-            projected = some.scope.op("Concat", queries, keys, axis=2)
+            projected = some.scope.op(
+                "Concat", queries, slot.layout.spread(some.scope, keys), axis=2
+            )
             return some._finish(*slot.attend(some.scope, projected))
 
         return self._if_any(takers, run, lambda scope: slot.write(scope, keys))

@@ -1,0 +1,100 @@
+"""Perplexity against FLOPs: trained gates, the best static chain, and dense, with the same LoRA.
+
+    python benchmarks/language_gates.py TRAIN_FILE VALIDATION_FILE TEST_FILE [--shares S...]
+
+The chain is the best of four ways to pick its blocks, judged on validation before training. It
+keeps the number of blocks whose FLOPs are nearest to those that the gates turned out to use.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+from finetune import CACHE
+
+import depthc
+from depthc.evaluation.data import read_examples
+from depthc.evaluation.language.corpus import perplexity
+from depthc.evaluation.language.tasks import read_task
+from depthc.fitting.language.importance import least_needed_first
+from depthc.fitting.language.reading import Reading
+from depthc.fitting.language.texts import split_text
+from depthc.fitting.presets import METHODS, Methods
+from depthc.fitting.recipe import Recipe
+from depthc.fitting.subject import Subject
+from depthc.passes.pipeline import apply_policy
+from depthc.sources import SourceModel
+
+VALIDATION_LINES = 24
+
+
+class Study:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args = args
+        self.data = texts(args.train)[: args.lines]
+        self.holdout = texts(args.validation)[:VALIDATION_LINES]
+
+    def run(self, name: str, **settings: Any) -> float:
+        """Prints the test figures, and gives the FLOPs of a token."""
+        args = self.args
+        usual = {k: getattr(args, k) for k in ("window", "batch_size", "learning_rate")}
+        folder = CACHE / "-".join(map(str, [Path(args.model).name, args.lines, *usual.values()]))
+        if not (folder / name).exists():
+            settings = {k: v() if callable(v) else v for k, v in settings.items()}
+            fast = depthc.train(args.model, self.data, holdout=self.holdout, **usual, **settings)
+            fast.save(folder / name)
+        self.last: Any = depthc.load(folder / name)
+        result = read_task(args.test, self.last, "perplexity", args.windows).run(self.last)
+        work = {"blocks": result.mean_blocks, "MFLOPs": result.mean_flops / 1e6}
+        print(
+            name,
+            json.dumps(result.figures | work | self.last.report["training"]["run"]),
+            flush=True,
+        )
+        return result.mean_flops
+
+    def best_chain(self, dropped: int) -> depthc.Chain:
+        source = SourceModel.of(self.args.model)
+        subject = Subject.of(source, source.capture(None, None), "The study")
+        data, holdout = read_examples(self.data), read_examples(self.holdout)
+        split = split_text(data, holdout, subject.encoder, self.args.window)
+        rows, reading = [tokens for _, tokens in split.fit], Reading(subject, split.holdout)
+        methods = Methods(subject, Recipe(flops=1 - dropped / subject.block_count), rows)
+        chains = [METHODS[name](methods).rules[0] for name in ("truncate", "shortgpt", "angular")]
+        chains.append(depthc.Chain(sorted(least_needed_first(subject, rows)[dropped:])))
+
+        def untrained(chain: Any) -> float:
+            program = apply_policy(subject.captured, depthc.Policy(chain))
+            return perplexity(reading.interpreted(program, "Trying a chain"))
+
+        return min(chains, key=untrained)
+
+
+def texts(file: Path) -> list[Any]:
+    return [example.text for example in read_examples(file) if example.text]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    for name in ("train", "validation", "test"):
+        parser.add_argument(name, type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--shares", nargs="+", type=float, default=[0.8, 0.65])
+    parser.add_argument("--lines", type=int, help="of the training file; by default, all")
+    parser.add_argument("--window", type=int, default=128)
+    parser.add_argument("--batch-size", type=int, default=2)
+    parser.add_argument("--learning-rate", type=float, default=5e-4)
+    parser.add_argument("--windows", type=int, default=6, help="of 1,024 tokens, to test on")
+    study = Study(parser.parse_args())
+    dense = study.run("dense", method="dense")
+    a_block = study.last.manifest.plan[1].cost.at(1, 512)
+    for share in study.args.shares:
+        dropped = round((dense - study.run(f"gates {share}", flops=share)) / a_block)
+        study.run(f"chain less {dropped}", policy=lambda n=dropped: study.best_chain(n))
+
+
+if __name__ == "__main__":
+    main()
