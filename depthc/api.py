@@ -65,6 +65,7 @@ def compile(
         budget.check_labels()
     with working("Capturing the model"):
         program = source.capture(example_inputs, stack)
+    wanted.check(program)
     if budget:
         fitter = fit_language if program.origin.generates else fit
         fitted = fitter(budget, Subject.of(source, program, "Budget"), wanted)
@@ -116,6 +117,7 @@ def train(
     source = SourceModel.of(model, processor, needs_text=True)
     with working("Capturing the model"):
         subject = Subject.of(source, source.capture(None, stack), "train")
+    wanted.check(subject.captured)
     checkpoints = checkpoints or Checkpoints()
     kind = LanguageTraining if subject.captured.origin.generates else Training
     fitted = kind.of(subject, examples, held_out, settings, given, checkpoints).run(wanted)

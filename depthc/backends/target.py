@@ -42,10 +42,15 @@ class Target:
             )
         check_threads(self.threads)
 
+    def check(self, program: Program) -> None:
+        if self.precision == "int4" and not program.origin.generates:
+            raise BackendError("int4 is for language models that generate. Use int8.")
+
     def plan(self, program: Program) -> list[Step]:
         return plan_of(program, packed=self.name == "onnxruntime" and packs(program))
 
     def build(self, program: Program) -> Build:
+        self.check(program)
         if self.name == "torch":
             return Build(self, program, TorchEngine(program), Scratch())
         scratch = Scratch()

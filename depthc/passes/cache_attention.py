@@ -15,7 +15,7 @@ from depthc.compiler.decoder import CachedBlock, TokenAnswer, TokenEmbed
 from depthc.compiler.graphs import placeholders, results
 from depthc.compiler.piece import HIDDEN, Piece
 from depthc.compiler.program import Program
-from depthc.errors import CaptureError
+from depthc.errors import CaptureError, summary_of
 from depthc.runtime.signature import Signature
 
 
@@ -55,7 +55,10 @@ def check_cacheable(captured: Program) -> None:
     if not any(isinstance(op, CachedBlock) for op in cached.body):
         raise CaptureError("no block calls scaled_dot_product_attention")
     real = captured.origin.example["attention_mask"].bool()
-    (expected,), (found,) = (p(p.origin.example).answers for p in (captured, cached))
+    try:
+        (expected,), (found,) = (p(p.origin.example).answers for p in (captured, cached))
+    except (RuntimeError, ValueError) as error:
+        raise CaptureError(f"it does not run on single tokens ({summary_of(error)})") from error
     if not torch.allclose(found[real], expected[real], atol=1e-3 * float(expected.abs().max())):
         raise CaptureError("its tokens meet outside attention")
 

@@ -81,7 +81,8 @@ class Decoding:
             logits, route = outputs["logits"][:, -1], outputs.get(ROUTE_OUTPUT)
             if step == 0 and self.routes_by_prompt:
                 feed[PROMPT_ROUTE_INPUT] = np.ascontiguousarray(outputs[ROUTE_OUTPUT][:, -1])
-            banned = options.suppress_tokens + options.eos_token_id * (step < self.least)
+            ends = [token for token in options.eos_token_id if token < logits.shape[1]]
+            banned = options.suppress_tokens + ends * (step < self.least)
             for index, row in enumerate(self.rows):
                 if row.stop is None:
                     ids[index, end] = token = samplers[index].pick(logits[index], banned)
@@ -127,7 +128,7 @@ def check_fits(
                 "max_new_tokens."
             )
     named = {"The prompt": [token for prompt in prompts for token in prompt]}
-    named.update(eos_token_id=options.eos_token_id, suppress_tokens=options.suppress_tokens)
+    named["suppress_tokens"] = options.suppress_tokens
     for name, tokens in named.items():
         for token in (token for token in tokens if not 0 <= token < vocabulary):
             raise InputError(

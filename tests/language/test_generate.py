@@ -32,6 +32,7 @@ def fast():
     [
         {},
         {"max_length": 12, "num_beams": 1},
+        {"max_new_tokens": 4, "min_new_tokens": 4, "eos_token_id": 50256},
         {"max_new_tokens": 30, "eos_token_id": list(range(20, 26)), "pad_token_id": 7},
         {"max_new_tokens": 30, "eos_token_id": list(range(20, 40)), "min_new_tokens": 9},
         {"repetition_penalty": 1.5, "suppress_tokens": [0, *range(30, 50)]},

@@ -125,7 +125,8 @@ def test_an_artifacts_policy_suits_its_own_model_only(gated, tmp_path):
     ("options", "message"),
     [
         ({"target": "tpu"}, "expected onnxruntime or torch"),
-        ({"precision": "int4"}, "expected fp32 or int8"),
+        ({"precision": "int4"}, "int4 is for language models"),
+        ({"precision": "fp16"}, "expected fp32 or int8"),
         ({"target": "torch", "precision": "int8"}, "expected fp32"),
         ({"threads": 0}, "threads must be"),
     ],

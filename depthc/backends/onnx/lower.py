@@ -30,7 +30,6 @@ from depthc.compiler import ops
 from depthc.compiler.graphs import dims, results, value
 from depthc.compiler.piece import MASK
 from depthc.compiler.program import Program
-from depthc.errors import BackendError
 from depthc.runtime.manifest import MODEL_FILE, WEIGHTS_FILE
 from depthc.runtime.signature import ROUTE_OUTPUT, WATCH_OUTPUT
 
@@ -61,8 +60,6 @@ def _quantizer(program: Program, precision: str) -> Callable[[fx.Graph], int] | 
         return None
     if program.origin.generates:
         return functools.partial(quantize_blockwise, bits=int(precision.removeprefix("int")))
-    if precision != "int8":
-        raise BackendError(f"{precision} is for language models that generate. Use int8.")
     return quantize
 
 

@@ -2,33 +2,32 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import inspect
 import os
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 
 from depthc.compiler.capture import Conventions, capture
 from depthc.compiler.graphs import dims, results
-from depthc.compiler.precision import MOST_COPIED_WEIGHTS
 from depthc.compiler.program import Program
-from depthc.errors import CaptureError, summary_of
+from depthc.errors import CaptureError
 from depthc.evaluation.tasks import Regressor, Task
-from depthc.passes.cache_attention import check_cacheable, final_signature
+from depthc.passes.cache_attention import final_signature
 from depthc.progress import say
 from depthc.runtime.classifier import Classifier
 from depthc.runtime.manifest import Language, Question, TextSettings
 from depthc.runtime.text import TEXT_INPUTS, TextEncoder
+from depthc.sources.causal import capture_for_a_cache, describe_language, is_causal
+from depthc.sources.loading import load_model, load_tokenizer
 
 Model = nn.Module | str | os.PathLike[str]
 
@@ -45,7 +44,7 @@ class SourceModel:
     def of(cls, model: Model, processor: Any = None, *, needs_text: bool = False) -> SourceModel:
         """A name brings its own tokenizer. So does a model object, if text must be read."""
         named = isinstance(model, str | os.PathLike)
-        module = _load_model(str(model)) if named else model
+        module = load_model(str(model)) if named else model
         if not isinstance(module, nn.Module):
             raise CaptureError(
                 f"The model is a {type(model).__name__}; expected an nn.Module, a hub name or "
@@ -56,7 +55,7 @@ class SourceModel:
             source.processor = processor = module.processor
         takes_text = getattr(module, "main_input_name", None) == "input_ids"
         if processor is None and takes_text and source.name and (named or needs_text):
-            source.processor = _load_tokenizer(source.name)
+            source.processor = load_tokenizer(source.name)
         return source
 
     @property
@@ -75,11 +74,7 @@ class SourceModel:
 
     @property
     def is_causal(self) -> bool:
-        """Whether it is a language model of transformers that is told its tokens' positions."""
-        if not self._from_transformers or getattr(self.config, "is_encoder_decoder", False):
-            return False
-        takes_positions = "position_ids" in inspect.signature(self.module.forward).parameters
-        return isinstance(self.module, transformers.GenerationMixin) and takes_positions
+        return is_causal(self.module)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -90,11 +85,11 @@ class SourceModel:
         plain = functools.partial(
             capture, self.module, stack=stack, conventions=self._conventions()
         )
-        usual = isinstance(example, Mapping) and {"input_ids"} <= set(example) <= set(TEXT_INPUTS)
-        if not (self.is_causal and usual):
+        usual = {"input_ids", "attention_mask", *self._conventions().ignored}
+        if not (self.is_causal and isinstance(example, Mapping) and set() < set(example) <= usual):
             return plain(example)
         try:
-            return self._capture_for_a_cache(plain)
+            return capture_for_a_cache(self.module, self._random_ids(), plain)
         except CaptureError as error:
             program = plain(example)
             say(f"This model takes no cache, so it can score text and not generate: {error}")
@@ -131,18 +126,8 @@ class SourceModel:
         return Classifier([str(names.get(i, i)) for i in range(classes)], multi_label)
 
     def language(self, program: Program) -> Language | None:
-        if not program.origin.generates:
-            return None
-        transformers_model: Any = self.module
-        template = getattr(self.processor, "chat_template", None)
-        special = getattr(self.processor, "special_tokens_map", {})
-        return Language(
-            vocabulary=dims(results(program.head.piece.graph)[0])[-1],
-            defaults=transformers_model.generation_config.to_diff_dict(),
-            routes_by_prompt=program.routes_by_prompt,
-            chat_template=template.get("default") if isinstance(template, dict) else template,
-            special_tokens={name: text for name, text in special.items() if isinstance(text, str)},
-        )
+        generates = program.origin.generates
+        return describe_language(self.module, self.processor, program) if generates else None
 
     def save_description(self, folder: Path) -> None:
         """The config and processor files, for tools that read an artifact as a model folder."""
@@ -154,20 +139,11 @@ class SourceModel:
     def _from_transformers(self) -> bool:
         return hasattr(self.module, "main_input_name") and hasattr(self.config, "model_type")
 
-    def _capture_for_a_cache(self, plain: Callable[[Mapping[str, Tensor]], Program]) -> Program:
-        ids = self._random_ids()
-        ones = torch.ones_like(ids)
-        with _whole_kernels(self.module):
-            program = plain(
-                {"input_ids": ids, "attention_mask": ones, "position_ids": ones.cumsum(1) - 1}
-            )
-        origin = replace(program.origin, generates=True)
-        program = Program(origin, program.embed, program.body, program.head)
-        check_cacheable(program)
-        return program
-
     def _random_ids(self) -> Tensor:
-        vocabulary, generator = self.config.vocab_size, torch.Generator().manual_seed(0)
+        vocabulary, generator = (
+            self.config.get_text_config().vocab_size,
+            torch.Generator().manual_seed(0),
+        )
         return torch.randint(vocabulary // 2, vocabulary, (2, _EXAMPLE_LENGTH), generator=generator)
 
     def _conventions(self) -> Conventions:
@@ -215,28 +191,6 @@ class SourceModel:
         return example
 
 
-@contextlib.contextmanager
-def _whole_kernels(model: Any) -> Iterator[None]:
-    """For a while, attention and experts are each one call, which the graph then shows."""
-    config = model.config
-    wanted = {"_experts_implementation": "grouped_mm"} if _has_experts(model) else {}
-    # The fused attention leaves out a cap on the scores, so that would be another model.
-    if model._supports_sdpa and not getattr(config, "attn_logit_softcapping", None):
-        wanted["_attn_implementation"] = "sdpa"
-    before = {name: getattr(config, name) for name in wanted}
-    try:
-        for name, kind in wanted.items():
-            setattr(config, name, kind)
-        yield
-    finally:
-        for name, kind in before.items():
-            setattr(config, name, kind)
-
-
-def _has_experts(model: nn.Module) -> bool:
-    return any(name.endswith("experts") for name, _ in model.named_modules())
-
-
 def weights_fingerprint(*modules: nn.Module) -> str:
     """Depends on the weights' values alone, because libraries rename them over time."""
 
@@ -245,37 +199,3 @@ def weights_fingerprint(*modules: nn.Module) -> str:
 
     checksums = sorted(checksum(weight) for module in modules for weight in module.parameters())
     return hashlib.sha256(repr(checksums).encode()).hexdigest()[:32]
-
-
-def _load_model(name: str) -> nn.Module:
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        saved_as = getattr(transformers, (config.architectures or ["AutoModel"])[0])
-        with torch.device("meta"):
-            large = (
-                transformers.AutoModel.from_config(config).num_parameters() > MOST_COPIED_WEIGHTS
-            )
-        model, loading = saved_as.from_pretrained(
-            name, dtype="auto" if large else torch.float32, output_loading_info=True
-        )
-    except Exception as error:
-        raise CaptureError(
-            f"Cannot load the model {name!r} ({summary_of(error)}). Expected a hub name, or a "
-            "folder written by save_pretrained."
-        ) from error
-    if missing := sorted(loading["missing_keys"]):
-        raise CaptureError(
-            f"{name!r} has no weights for {', '.join(missing[:3])}, which would be random. "
-            "Load the model yourself with the class that fits it, and pass the object."
-        )
-    return model
-
-
-def _load_tokenizer(name: str) -> Any:
-    """None where the model was saved without one."""
-    try:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError):
-        return None
-    # Without its files, transformers builds a tokenizer that knows only the special tokens.
-    return tokenizer if len(tokenizer) > len(tokenizer.all_special_tokens) else None
