@@ -19,7 +19,7 @@ import depthc
 from depthc.evaluation.data import read_examples
 from depthc.evaluation.language.corpus import perplexity
 from depthc.evaluation.language.tasks import read_task
-from depthc.fitting.language.importance import least_needed_first
+from depthc.fitting.language.damage import block_damage
 from depthc.fitting.language.reading import Reading
 from depthc.fitting.language.texts import split_text
 from depthc.fitting.presets import METHODS, Methods
@@ -64,7 +64,7 @@ class Study:
         rows, reading = [tokens for _, tokens in split.fit], Reading(subject, split.holdout)
         methods = Methods(subject, Recipe(flops=1 - dropped / subject.block_count), rows)
         chains = [METHODS[name](methods).rules[0] for name in ("truncate", "shortgpt", "angular")]
-        chains.append(depthc.Chain(sorted(least_needed_first(subject, rows)[dropped:])))
+        chains.append(depthc.Chain(sorted(block_damage(subject, rows).argsort()[dropped:])))
 
         def untrained(chain: Any) -> float:
             program = apply_policy(subject.captured, depthc.Policy(chain))

@@ -43,10 +43,13 @@ class TestSet:
     def milliseconds(
         self, engines: Mapping[str, Engine], batch_size: int, count: int
     ) -> dict[str, float]:
-        """The mean for a call. The engines alternate call by call, on rows in arrival order."""
+        """The mean for a call. The engines alternate call by call, on rows in arrival order.
+
+        A first pass is not counted, because OpenVINO prepares kernels for each new shape.
+        """
         rows = sample_rows(self.rows, count, batch_size)
-        seconds = time_rows(engines, self.encoder, rows, batch_size, rounds=1)
-        return {name: 1e3 * float(np.mean(times)) for name, times in seconds.items()}
+        seconds = time_rows(engines, self.encoder, rows, batch_size, rounds=2)
+        return {name: 1e3 * float(np.mean(times[1])) for name, times in seconds.items()}
 
 
 def test_file(data: Path) -> Path:

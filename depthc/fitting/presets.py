@@ -26,6 +26,7 @@ class Preset:
     backbone: str = "full"
     drop_rate: float = 0  # If set, all blocks train, each left out this often; the rules follow.
     sets_thresholds: bool = False  # Whether the exits' threshold is chosen after training.
+    fitted_gates: bool = False  # Whether the gates already save what is wanted.
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ from depthc.training.objective import Objective
 from depthc.training.pressure import Pressure, Work
 from depthc.training.relaxed import straight_through
 
-_GATE_RATE, _HEAD_RATE = 1e-4, 1e-3
+_GATE_RATE, _FITTED_GATE_RATE, _HEAD_RATE = 1e-4, 1e-5, 1e-3
 _THRESHOLD_ROWS, _THRESHOLDS = 512, 40
 
 
@@ -150,10 +150,12 @@ class Training:
         batches = self._batches(lessons, preset.drop_rate)
         # A frozen model has no dense stage to warm up in.
         warmup_steps = int(recipe.warmup * len(batches)) * (preset.backbone != "frozen")
-        gating = self._gating(program, warmup_steps) if gated else None
+        warmup_steps *= not preset.fitted_gates
+        gating = self._gating(program, warmup_steps, preset.fitted_gates) if gated else None
+        gate_rate = _FITTED_GATE_RATE if preset.fitted_gates else _GATE_RATE
         rates = Rates(
             _or(recipe.learning_rate, BACKBONE_RATES[preset.backbone]),
-            _or(recipe.gate_learning_rate, _GATE_RATE if gated else _HEAD_RATE),
+            _or(recipe.gate_learning_rate, gate_rate if gated else _HEAD_RATE),
         )
         learner = self.learner(program, lessons, Objective(subject.task), gating)
         trained = run_training(learner, batches, rates, checkpoint)
@@ -188,7 +190,7 @@ class Training:
         chosen = itertools.islice(itertools.chain(*epochs), steps)
         return [Batch(rows, dropped=dropped()) for rows in chosen]
 
-    def _gating(self, program: Program, warmup_steps: int) -> Gating:
+    def _gating(self, program: Program, warmup_steps: int, fitted: bool) -> Gating:
         """A target is a share of the FLOPs. A penalty is on the share of blocks, as published."""
         recipe, body = self.recipe, program.body
         if recipe.penalty is None:
@@ -214,7 +216,9 @@ class Training:
                 "still run. Ask for a larger share."
             )
         decide = torch.sigmoid if recipe.soft_gates else straight_through
-        return Gating(Pressure(work, recipe.penalty, target), warmup_steps, decide)
+        return Gating(
+            Pressure(work, recipe.penalty, target, descends=not fitted), warmup_steps, decide
+        )
 
     def _threshold_curve(self, rules: Sequence[Rule]) -> tuple[Curve, int]:
         """Points with one threshold for all exits, and the one nearest the share of blocks."""

@@ -40,8 +40,11 @@ class Pressure(nn.Module):
     weight: Tensor
     shut_steps: Tensor
 
-    def __init__(self, work: Work, penalty: float | None, target: float | None) -> None:
+    def __init__(
+        self, work: Work, penalty: float | None, target: float | None, descends: bool = True
+    ) -> None:
         super().__init__()
+        self.descends = descends
         self.work = work
         self.target = target
         self.penalty = penalty
@@ -59,7 +62,8 @@ class Pressure(nn.Module):
         self.shut_steps.copy_((self.shut_steps + 1) * (opened < _SHUT))
         if self.target is None:
             return
-        excess = work - max(self.target, 1 - (1 - self.target) * step / (_DESCENT * steps))
+        above = max(0, 1 - step / (_DESCENT * steps)) * self.descends
+        excess = work - self.target - above * (1 - self.target)
         self.weight.fill_(_GAIN * excess)
         # λ alone needs a standing excess, and more steps than a short run has. This removes both.
         for bias in biases:

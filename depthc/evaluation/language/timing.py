@@ -1,8 +1,10 @@
-"""Times reading a prompt and decoding from it, with the models taking turns."""
+"""Times reading a prompt and decoding from it, with the models taking turns step by step."""
 
 from __future__ import annotations
 
+import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +16,8 @@ from depthc.progress import track
 
 # From a batch of prompts to something that takes one step of generation each time it is advanced.
 Start = Callable[[Sequence[Ids]], Iterable[Any]]
+
+_ENDED = object()
 
 
 @dataclass(frozen=True)
@@ -27,19 +31,28 @@ class Seconds:
 def time_generation(
     starts: Mapping[str, Start], batches: Sequence[Sequence[Ids]], rounds: int
 ) -> dict[str, Seconds]:
-    names = list(starts)
-    for start in starts.values():
-        _time_once(start, batches[0])
-    seconds = {name: np.empty((2, rounds, len(batches))) for name in names}
+    """Every model must take the same number of steps."""
+    _in_lockstep(starts, batches[0], steps=2)
+    seconds = {name: np.empty((2, rounds, len(batches))) for name in starts}
     for call in track(range(rounds * len(batches)), "Timing generation"):
         lap, index = divmod(call, len(batches))
-        first = call % len(names)  # Rotates, so that no model always goes first.
-        for name in names[first:] + names[:first]:
-            seconds[name][:, lap, index] = _time_once(starts[name], batches[index])
+        for name, (prefill, *steps) in _in_lockstep(starts, batches[index], call).items():
+            seconds[name][:, lap, index] = prefill, sum(steps)
     return {name: Seconds(*times) for name, times in seconds.items()}
 
 
-def _time_once(start: Start, prompts: Sequence[Ids]) -> tuple[float, float]:
-    began = time.perf_counter()
-    ends = [time.perf_counter() for _ in start(prompts)]
-    return ends[0] - began, ends[-1] - ends[0]
+def _in_lockstep(
+    starts: Mapping[str, Start], prompts: Sequence[Ids], first: int = 0, steps: int = sys.maxsize
+) -> dict[str, list[float]]:
+    """Each step's seconds. The order rotates, so that no model always goes first."""
+    running = deque((name, iter(start(prompts))) for name, start in starts.items())
+    running.rotate(first)
+    seconds: dict[str, list[float]] = {name: [] for name in starts}
+    for _ in range(steps):
+        for name, decoding in running:
+            began = time.perf_counter()
+            if next(decoding, _ENDED) is _ENDED:
+                return seconds
+            seconds[name].append(time.perf_counter() - began)
+        running.rotate()
+    return seconds

@@ -7,14 +7,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from depthc.backends.target import Target
 from depthc.errors import TrainingError
 from depthc.evaluation.data import Example
-from depthc.fitting.language.importance import least_needed_first
+from depthc.fitting.language.damage import block_damage
 from depthc.fitting.language.reading import Reading
 from depthc.fitting.language.texts import WINDOW, split_text
 from depthc.fitting.outcome import Fitted, build_policy
@@ -23,7 +22,6 @@ from depthc.fitting.recipe import Recipe
 from depthc.fitting.subject import Subject, step_flops
 from depthc.fitting.train import Training
 from depthc.fitting.training_report import describe_training
-from depthc.policies.gates import SemanticGate
 from depthc.policies.policy import Policy
 from depthc.policies.rules import Exit, Loop, Skip
 from depthc.runtime.text import Tokens
@@ -34,8 +32,7 @@ from depthc.training.lessons import Lessons
 _DEFAULTS = {"epochs": 1, "batch_size": 4, "window": WINDOW}
 _DEFAULT_FLOPS = 0.8
 
-_GATES_FOR_EACH_SKIP = 2
-_BIAS_SPREAD = 4.0  # In logits, from the least needed block's gate to the most needed one's.
+_OPEN_GATES = 2
 
 
 class LanguageTraining(Training):
@@ -74,19 +71,24 @@ class LanguageTraining(Training):
         if self.recipe.backbone is None and preset.backbone == "full":
             preset = replace(preset, backbone="lora")
         if self.given is None and self.recipe.method == "gates":
-            preset = replace(preset, rules=self._on_the_least_needed(preset.rules))
+            rules = self._starting_as_a_chain(preset.rules)
+            preset = replace(preset, rules=rules, fitted_gates=True)
         return preset
 
     @torch.no_grad()
-    def _on_the_least_needed(self, skips: Sequence[Any]) -> list[Skip]:
-        """Some blocks ruin the model if one token skips them. The others' gates close in order."""
-        flops = step_flops(self.subject.dense_plan, self._rows)
-        saving = flops[1] - self.subject.dense_plan[1].keys_cost
-        count = math.ceil(_GATES_FOR_EACH_SKIP * (1 - self.recipe.share) * flops.sum() / saving)
-        order = least_needed_first(self.subject, self._rows)[:count]
-        for block, lift in zip(order, np.linspace(0, _BIAS_SPREAD, len(order)), strict=True):
-            assert isinstance(skips[block].gate, SemanticGate)
-            skips[block].gate.score.bias += lift
+    def _starting_as_a_chain(self, skips: Sequence[Any]) -> list[Skip]:
+        """The least needed blocks start shut, and those near the border can go either way.
+
+        From all open, straight-through gradients push each shut gate open and each open one shut,
+        until tokens skip at random. That is far worse than any chain.
+        """
+        plan = self.subject.dense_plan
+        flops = step_flops(plan, self._rows)
+        saving = (flops[1:-1].mean() - plan[1].keys_cost) / flops.sum()
+        shut = (1 - (self.recipe.flops or _DEFAULT_FLOPS)) / saving
+        order = block_damage(self.subject, self._rows).argsort()[: math.ceil(shut) + _OPEN_GATES]
+        for rank, block in enumerate(order):
+            skips[block].gate.score.bias.fill_(rank + 0.5 - shut)
         return [skips[block] for block in sorted(order)]
 
     def _lessons(self) -> Lessons:
