@@ -121,7 +121,7 @@ def test_translations_equal_torch(function):
     scope = Scope()
     given = {"x": ir.val("x", ir.DataType.FLOAT, [None] * 3), "n": ir.val("n", ir.DataType.INT64)}
     scope.graph.inputs.extend(given.values())
-    lowering = pieces.PieceLowering(packed=False, int8=False)
+    lowering = pieces.PieceLowering(packed=False, quantize=None)
     outputs = lowering.call(scope, piece_of(function), given.get, "test")
     scope.graph.outputs.extend(scope.op("Identity", output) for output in outputs)
     scope.graph.opset_imports.update({"": OPSET, CONTRIB: 1})

@@ -39,9 +39,9 @@ def tokens_multiplied(kernels):
     return {int(np.prod(shape[:-1])) for shape in products}
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_a_skipped_blocks_kernels_do_not_run(tmp_path, int8):
-    write_model(program(Skip(1, LongerThan(5))), tmp_path, int8=int8)
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_a_skipped_blocks_kernels_do_not_run(tmp_path, precision):
+    write_model(program(Skip(1, LongerThan(5))), tmp_path, precision=precision)
     assert set(profile(tmp_path, [3, 4])) == {0, 2, 3}
     assert set(profile(tmp_path, [8, 9])) == {0, 1, 2, 3}
     mixed = profile(tmp_path, [3, 9, 4])
@@ -57,25 +57,30 @@ class SureOfShortRows(LongerThan):
 
 
 def test_one_hard_row_costs_the_easy_rows_no_blocks(tmp_path):
-    write_model(program(Exit(0, SureOfShortRows(5), 1.0)), tmp_path, int8=False)
+    write_model(program(Exit(0, SureOfShortRows(5), 1.0)), tmp_path, precision="fp32")
     assert set(profile(tmp_path, [4] * 32)) == {0}
     kernels = profile(tmp_path, [4] * 15 + [9] + [4] * 16)
     assert tokens_multiplied(kernels[1]) == tokens_multiplied(kernels[2]) == {9}
     assert [shape[0] for op, shape in kernels[2] if op == "Attention"] == [1]
 
 
-def weight_bytes(*rules, name="bert", int8=False):
-    initializers = lower(program(*rules, name=name), int8=int8).graph.initializers.values()
+def weight_bytes(*rules, name="bert", precision="fp32"):
+    initializers = lower(
+        program(*rules, name=name), precision=precision
+    ).graph.initializers.values()
     return sum(value.const_value.nbytes for value in initializers if len(value.shape) == 2)
 
 
-@pytest.mark.parametrize("int8", [False, True])
-def test_weights_are_stored_once_and_only_if_used(int8):
-    one, two = weight_bytes(Chain("1"), int8=int8), weight_bytes(Chain("1,2"), int8=int8)
-    block = (4 * 32 * 32 + 2 * 32 * 48) * (1 if int8 else 4)
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_weights_are_stored_once_and_only_if_used(precision):
+    one, two = (
+        weight_bytes(Chain("1"), precision=precision),
+        weight_bytes(Chain("1,2"), precision=precision),
+    )
+    block = (4 * 32 * 32 + 2 * 32 * 48) * (1 if precision == "int8" else 4)
     assert two - one == block
-    assert weight_bytes(Chain("1x4"), int8=int8) == one
-    assert weight_bytes(Chain("1"), Loop(1, LongerThan(1), cap=4), int8=int8) == one
+    assert weight_bytes(Chain("1x4"), precision=precision) == one
+    assert weight_bytes(Chain("1"), Loop(1, LongerThan(1), cap=4), precision=precision) == one
 
 
 def test_albert_keeps_its_shared_weights_shared():
@@ -84,7 +89,7 @@ def test_albert_keeps_its_shared_weights_shared():
 
 def test_the_file_is_valid_and_has_real_control_flow(tmp_path):
     rules = Skip(0, Hash()), Loop(1, Hash(), 2), Exit(2, Hash(CLASSES), 0.5)
-    write_model(program(*rules), tmp_path, int8=False)
+    write_model(program(*rules), tmp_path, precision="fp32")
     onnx.checker.check_model(tmp_path / "model.onnx")
     graph = onnx.load(tmp_path / "model.onnx").graph
     assert {"If", "Loop"} <= {node.op_type for node in graph.node}
@@ -93,6 +98,6 @@ def test_the_file_is_valid_and_has_real_control_flow(tmp_path):
 
 
 def test_many_exits_do_not_nest(tmp_path):
-    write_model(program(Chain("0x50"), Exit(0, Hash(CLASSES), 3)), tmp_path, int8=False)
+    write_model(program(Chain("0x50"), Exit(0, Hash(CLASSES), 3)), tmp_path, precision="fp32")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     assert session.run(["depthc_route"], models.feed("bert", [4]))[0].shape == (1, 50)
