@@ -65,10 +65,10 @@ def observe(
     dense: Program, encoder: TextEncoder, rows: Sequence[Tokens], description: str
 ) -> Observations:
     batches = [[rows[index] for index in batch] for batch in encoder.batches(rows)]
-    batches.reverse()  # Longest first, so that later batches fit in the memory that it frees.
     seen, device = [], fitting_device()
     with on_fitting_device(dense):
-        for batch in track(batches, description):
+        # Longest first, so that later batches fit in the memory that it frees.
+        for batch in track(batches[::-1], description):
             feed = encoder.feed(batch)
             state = dense.embed({name: torch.tensor(a, device=device) for name, a in feed.items()})
             streams = []
@@ -76,4 +76,5 @@ def observe(
                 streams.append(state.hidden.to("cpu", STORED_AS))
                 state = block(state)
             seen.append(Seen(streams, state.read(MASK).cpu(), dense.head(state).answers[0].cpu()))
-    return Observations(seen, [row for batch in batches for row in batch])
+    # Shortest first again: observing these rows a second time must keep their order.
+    return Observations(seen[::-1], [row for batch in batches for row in batch])

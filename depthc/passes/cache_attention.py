@@ -12,7 +12,7 @@ from depthc.compiler import ops
 from depthc.compiler.attention import mask_window, open_block
 from depthc.compiler.cutting import cut_piece
 from depthc.compiler.decoder import CachedBlock, TokenAnswer, TokenEmbed
-from depthc.compiler.graphs import placeholders, results
+from depthc.compiler.graphs import op_name, placeholders, results
 from depthc.compiler.piece import HIDDEN, Piece
 from depthc.compiler.program import Program
 from depthc.errors import CaptureError, summary_of
@@ -51,9 +51,10 @@ class CacheAttention:
 @torch.no_grad()
 def check_cacheable(captured: Program) -> None:
     """Raises a CaptureError unless tokens, taken apart, give what the whole rows do."""
-    cached = CacheAttention()(captured)
-    if not any(isinstance(op, CachedBlock) for op in cached.body):
+    calls = (op_name(n) for p in captured.modules() if isinstance(p, Piece) for n in p.graph.nodes)
+    if "scaled_dot_product_attention" not in calls:
         raise CaptureError("no block calls scaled_dot_product_attention")
+    cached = CacheAttention()(captured)
     real = captured.origin.example["attention_mask"].bool()
     try:
         (expected,), (found,) = (p(p.origin.example).answers for p in (captured, cached))

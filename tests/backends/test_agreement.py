@@ -179,7 +179,7 @@ def test_padding_is_dropped_only_where_the_model_ignores_it(kind, packed):
 
 def test_int8_is_refused_where_it_would_change_nothing():
     model = nn.Sequential(nn.Conv1d(4, 4, 1), nn.Conv1d(4, 4, 1))
-    with pytest.raises(BackendError, match="int8 applies to linear layers"):
+    with pytest.raises(BackendError, match="Only linear layers are quantized"):
         depthc.compile(model, None, example_inputs={"input": torch.ones(2, 4, 5)}, precision="int8")
 
 

@@ -78,6 +78,7 @@ def reductions(x, n):
         *(x.sum(), (x > 0).sum(1), x.mean((0, -1), keepdim=True), x.amax(1), n.amin(-1, True)),
         *((n > 0).cumsum(1), x.softmax(1), *x.topk(2), *x.topk(1, 1, largest=False)),
         F.layer_norm(x, (6,), eps=0.1),
+        *(F.rms_norm(x, (6,), eps=0.1), *x.sort(1), (x > 0).float().histc(3, 0, 2)),
     ]
 
 

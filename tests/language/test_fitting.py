@@ -29,8 +29,7 @@ def test_training_runs_the_program_that_ships():
 
 
 def test_lora_and_gates_reach_a_share_of_the_flops(writer, lines):
-    rates = {"learning_rate": 2e-3, "gate_learning_rate": 2e-3}
-    fast = depthc.train(writer, lines, flops=0.7, window=32, **rates)
+    fast = depthc.train(writer, lines, flops=0.7, window=32, learning_rate=2e-3)
     found, holdout = fast.report["training"], fast.report["training"]["holdout"]
     assert found["recipe"]["backbone"] == "lora"
     assert found["flops_share"] == pytest.approx(0.7, abs=0.08)

@@ -51,7 +51,7 @@ def header(**changes):
 @pytest.mark.parametrize(
     ("stored", "message"),
     [
-        (header(format=3), "policy format 3.*Upgrade"),
+        (header(format=99), "policy format 99.*Upgrade"),
         (header(rules=[{"rule": "eval"}]), "damaged"),
         (header(modules=[{"class": "os.system", "settings": {}}]), "damaged"),
         (header(modules=[{"class": "PooledLinear", "settings": {"width": 10**12}}]), "do not fit"),

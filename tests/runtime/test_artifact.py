@@ -42,7 +42,7 @@ def test_damage_to_any_file_is_named(saved):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"depthc_format": 3}, "format 3.*Upgrade"), ({"plan": []}, "checksum does not match")],
+    [({"depthc_format": 99}, "format 99.*Upgrade"), ({"plan": []}, "checksum does not match")],
 )
 def test_a_newer_or_edited_manifest_is_refused(saved, change, message):
     manifest = saved / "manifest.json"
