@@ -18,8 +18,9 @@ from onnx_ir.passes.common import RemoveUnusedNodesPass
 from onnx_ir.tensor_adapters import from_torch_dtype
 from torch import fx
 
-from depthc.backends.onnx.blockwise import quantize_blockwise
 from depthc.backends.onnx.control import Stream, lower_span
+from depthc.backends.onnx.decoder.blockwise import quantize_blockwise
+from depthc.backends.onnx.decoder.importance import channel_importance
 from depthc.backends.onnx.decoder.program import lower_decoder
 from depthc.backends.onnx.pack import pack
 from depthc.backends.onnx.pieces import PieceLowering
@@ -59,7 +60,9 @@ def _quantizer(program: Program, precision: str) -> Callable[[fx.Graph], int] | 
     if precision == "fp32":
         return None
     if program.origin.generates:
-        return functools.partial(quantize_blockwise, bits=int(precision.removeprefix("int")))
+        bits = int(precision.removeprefix("int"))
+        importance = channel_importance(program) if bits == 4 else {}
+        return functools.partial(quantize_blockwise, bits=bits, importance=importance)
     return quantize
 
 
