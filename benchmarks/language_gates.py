@@ -1,9 +1,9 @@
 """Perplexity against FLOPs: trained gates, the best static chain, and dense, with the same LoRA.
 
-    python benchmarks/language_gates.py TRAIN_FILE VALIDATION_FILE TEST_FILE [--shares S...]
+    python benchmarks/language_gates.py TRAIN_FILE VALIDATION_FILE TEST_FILE [--dropped N...]
 
-The chain is the best of four ways to pick its blocks, judged on validation before training. It
-keeps the number of blocks whose FLOPs are nearest to those that the gates turned out to use.
+The chain is the best of four ways to pick its blocks, judged on validation before training. The
+gates aim for the chain's FLOPs.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ import depthc
 from depthc.evaluation.data import read_examples
 from depthc.evaluation.language.corpus import perplexity
 from depthc.evaluation.language.tasks import read_task
-from depthc.fitting.language.damage import block_damage
+from depthc.fitting.language.damage import least_needed
 from depthc.fitting.language.reading import Reading
 from depthc.fitting.language.texts import split_text
 from depthc.fitting.presets import METHODS, Methods
@@ -46,12 +46,12 @@ class Study:
             settings = {k: v() if callable(v) else v for k, v in settings.items()}
             fast = depthc.train(args.model, self.data, holdout=self.holdout, **usual, **settings)
             fast.save(folder / name)
-        self.last: Any = depthc.load(folder / name)
-        result = read_task(args.test, self.last, "perplexity", args.windows).run(self.last)
+        model: Any = depthc.load(folder / name)
+        result = read_task(args.test, model, "perplexity", args.windows).run(model)
         work = {"blocks": result.mean_blocks, "MFLOPs": result.mean_flops / 1e6}
         print(
             name,
-            json.dumps(result.figures | work | self.last.report["training"]["run"]),
+            json.dumps(result.figures | work | model.report["training"]["run"]),
             flush=True,
         )
         return result.mean_flops
@@ -64,7 +64,8 @@ class Study:
         rows, reading = [tokens for _, tokens in split.fit], Reading(subject, split.holdout)
         methods = Methods(subject, Recipe(flops=1 - dropped / subject.block_count), rows)
         chains = [METHODS[name](methods).rules[0] for name in ("truncate", "shortgpt", "angular")]
-        chains.append(depthc.Chain(sorted(block_damage(subject, rows).argsort()[dropped:])))
+        kept = set(range(subject.block_count)).difference(least_needed(subject, rows, dropped))
+        chains.append(depthc.Chain(sorted(kept)))
 
         def untrained(chain: Any) -> float:
             program = apply_policy(subject.captured, depthc.Policy(chain))
@@ -82,7 +83,7 @@ def main() -> None:
     for name in ("train", "validation", "test"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--shares", nargs="+", type=float, default=[0.8, 0.65])
+    parser.add_argument("--dropped", nargs="+", type=int, default=[4, 8, 13], help="blocks")
     parser.add_argument("--lines", type=int, help="of the training file; by default, all")
     parser.add_argument("--window", type=int, default=128)
     parser.add_argument("--batch-size", type=int, default=2)
@@ -90,10 +91,9 @@ def main() -> None:
     parser.add_argument("--windows", type=int, default=6, help="of 1,024 tokens, to test on")
     study = Study(parser.parse_args())
     dense = study.run("dense", method="dense")
-    a_block = study.last.manifest.plan[1].cost.at(1, 512)
-    for share in study.args.shares:
-        dropped = round((dense - study.run(f"gates {share}", flops=share)) / a_block)
-        study.run(f"chain less {dropped}", policy=lambda n=dropped: study.best_chain(n))
+    for dropped in study.args.dropped:
+        chain = study.run(f"chain less {dropped}", policy=lambda n=dropped: study.best_chain(n))
+        study.run(f"gates for {dropped}", flops=chain / dense)
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ def private_cache(monkeypatch, tmp_path):
 @pytest.fixture
 def any_speed(monkeypatch):
     """Takes the clock out of Budget's choice: tests must not depend on timing."""
-    monkeypatch.setattr("depthc.fitting.fit.MIN_SPEEDUP", 0)
+    monkeypatch.setattr("depthc.fitting.judge.MIN_SPEEDUP", 0)
 
 
 @pytest.fixture(name="depthc")

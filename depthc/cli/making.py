@@ -140,7 +140,13 @@ def train_command(
     gate_learning_rate: Annotated[
         float | None, Option(help="For gates and heads.", show_default="1e-4; 1e-3 for exits")
     ] = None,
-    warmup: Annotated[float, Option(help="The share of the steps with the gates held open.")] = 0.1,
+    warmup: Annotated[
+        float | None,
+        Option(
+            help="The share of the steps with the gates held open.",
+            show_default="0.1; 0 for a language model",
+        ),
+    ] = None,
     pooling: Annotated[str, Option(help="What a gate reads: mean, cls or random.")] = "mean",
     gate_width: int = 64,
     soft_gates: Annotated[

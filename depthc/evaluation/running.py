@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from depthc.runtime.plan import Step, follow
 from depthc.runtime.signature import ROUTE_OUTPUT
 from depthc.runtime.text import TextEncoder, Tokens, in_row_order
 from depthc.runtime.timer import time_in_turn
+
+T = TypeVar("T")
 
 
 def run_rows(
@@ -52,7 +55,7 @@ def time_rows(
     )
 
 
-def sample_rows(rows: Sequence[Tokens], count: int, batch_size: int = 1) -> list[Tokens]:
+def sample_rows(rows: Sequence[T], count: int, batch_size: int = 1) -> list[T]:
     """About `count` rows in whole batches, in order. A draw, as files are often sorted."""
     count = min(len(rows), max(count, batch_size))
     count -= count % batch_size if count > batch_size else 0

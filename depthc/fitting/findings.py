@@ -9,7 +9,7 @@ from typing import Any
 from depthc.evaluation.promise import Promise, Reference
 from depthc.evaluation.report import environment
 from depthc.fitting.budget import Budget
-from depthc.fitting.outcome import Outcome
+from depthc.fitting.judge import Verdict
 from depthc.fitting.probing import Probe
 from depthc.fitting.split import Split, roomy_holdout
 from depthc.policies.curve import Curve
@@ -18,22 +18,20 @@ from depthc.policies.rules import Rule, Weights
 _ROWS_TO_JUDGE_A_CLASS = 10
 
 
-def describe(
-    outcome: Outcome, budget: Budget, split: Split, reference: Reference
-) -> dict[str, Any]:
-    promise = budget.promise
+def describe(verdict: Verdict, budget: Budget, split: Split, test: str) -> dict[str, Any]:
+    promise, outcome = budget.promise, verdict.outcome
     found = {
         "promise": asdict(promise),
-        "test": "exact binomial" if promise.max_drop is None else "approximate paired bootstrap",
+        "test": test,
         **row_counts(split),
         "tuned": _is_tuned(outcome.policy.rules),
-        "holdout": reference.measure(outcome.answers),
-        "worst_loss": promise.worst_loss(reference, outcome.answers),
+        "holdout": verdict.quality,
+        "worst_loss": verdict.worst_loss,
         "mean_blocks": outcome.mean_blocks,
         "flops_share": outcome.flops_share,
         "batch_size": budget.batch_size,
-        "speedup": outcome.speedup,
-        "dense_because": outcome.dense_because,
+        "speedup": verdict.speedup,
+        "dense_because": verdict.dense_because,
         "environment": environment(outcome.build.target.threads),
     }
     block_count = outcome.build.program.origin.block_count
@@ -92,7 +90,6 @@ def _is_tuned(rules: Sequence[Rule]) -> bool:
 
 
 def _summary(found: dict[str, Any], promise: Promise, block_count: int) -> Iterator[str]:
-    holdout = found["holdout"]
     if found["dense_because"]:
         yield f"This is the dense model, because {found['dense_because']}."
     else:
@@ -103,6 +100,18 @@ def _summary(found: dict[str, Any], promise: Promise, block_count: int) -> Itera
     if found["tuned"]:
         yield "The blocks' weights are tuned copies of the original's."
     yield f"Promise: {promise} ({found['test']} test). It covers inputs like the holdout."
+    yield from (_token_evidence if "tokens" in found["holdout"] else _row_evidence)(found, promise)
+    yield from data_notes(found)
+
+
+def _token_evidence(found: dict[str, Any], _: Promise) -> Iterator[str]:
+    holdout = found["holdout"]
+    yield "It is about each next token: a generated text parts from the original's at one change."
+    yield f"On {holdout['tokens']:,} held-out tokens: {quality_text(holdout)}."
+
+
+def _row_evidence(found: dict[str, Any], promise: Promise) -> Iterator[str]:
+    holdout = found["holdout"]
     fitted = f"Fitted on {found['fit_rows']:,} rows" if found["fit_rows"] else "Fitted earlier"
     yield f"{fitted}. On {holdout['rows']:,} others: {quality_text(holdout)}."
     if holdout["rows"] < 0.9 * roomy_holdout(promise) and promise.confidence > 0.5:
@@ -113,4 +122,3 @@ def _summary(found: dict[str, Any], promise: Promise, block_count: int) -> Itera
     scarce = [c["label"] for c in holdout["classes"] if c["rows"] < _ROWS_TO_JUDGE_A_CLASS]
     if scarce:
         yield f"Too few held-out rows to judge {len(scarce)} of the classes, such as {scarce[:5]}."
-    yield from data_notes(found)

@@ -12,7 +12,6 @@ from depthc.compiler.piece import MASK
 from depthc.evaluation.running import sample_rows
 from depthc.fitting.observe import on_fitting_device
 from depthc.fitting.subject import Subject
-from depthc.passes.cache_attention import CacheAttention
 from depthc.runtime.text import Tokens
 
 _ROWS, _WINDOWS = 128, 8
@@ -22,7 +21,7 @@ _ROWS, _WINDOWS = 128, 8
 def token_cosines(subject: Subject, rows: Sequence[Tokens], span: int = 1) -> np.ndarray:
     """[spans, tokens]: the cosine between a token entering block k and leaving k + span - 1."""
     rows, found = sample_rows(rows, _WINDOWS if subject.captured.origin.generates else _ROWS), []
-    with on_fitting_device(CacheAttention()(subject.captured)) as program:
+    with on_fitting_device(subject.plain) as program:
         device = program.embed.piece.device
         for batch in subject.encoder.batches(rows):
             feed = subject.encoder.feed([rows[index] for index in batch])

@@ -26,8 +26,6 @@ class Outcome:
     route: np.ndarray | None
     mean_blocks: float
     flops_share: float
-    speedup: float | None = None
-    dense_because: str | None = None
 
 
 @dataclass(frozen=True)

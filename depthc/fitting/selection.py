@@ -11,9 +11,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
-import numpy as np
-
-from depthc.evaluation.promise import Promise, Reference
 from depthc.fitting.thresholds import Rung
 from depthc.policies.curve import Family, Point
 
@@ -40,15 +37,12 @@ def safest_first(candidates: Iterable[Candidate]) -> list[Candidate]:
 
 
 def passing_prefix(
-    candidates: Iterable[T],
-    answers_of: Callable[[T], np.ndarray],
-    promise: Promise,
-    reference: Reference,
+    candidates: Iterable[T], failure_of: Callable[[T], str | None]
 ) -> tuple[list[T], str | None]:
     """The candidates before the first that fails, and why that one did."""
     passed: list[T] = []
     for candidate in candidates:
-        if failure := promise.failure(reference, answers_of(candidate)):
+        if failure := failure_of(candidate):
             return passed, failure
         passed.append(candidate)
     return passed, None

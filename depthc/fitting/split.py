@@ -34,8 +34,9 @@ class Split:
     fit: list[Row]
     holdout: list[Row]
     repeats: int  # Rows left out because the model would see them as an earlier one.
-    data_digest: str
-    held_out_of_data: int  # 0 where the holdout was given apart.
+    # For a curve, so that a later test can avoid the rows that fitted it.
+    data_digest: str = ""
+    held_out_of_data: int = 0  # 0 where the holdout was given apart.
 
 
 def split_rows(budget: Budget, encoder: TextEncoder) -> Split:
@@ -72,14 +73,14 @@ def _split(
     fit = _shuffled([row for key, row in own.items() if key not in held])
     repeats = len(data) + len(holdout or []) - len(fit) - len(held)
     size = holdout_size(len(fit)) if holdout is None else 0
-    return Split(fit[size:], [*held.values(), *fit[:size]], repeats, digest(own), size)
+    return Split(fit[size:], [*held.values(), *fit[:size]], repeats, _digest(own), size)
 
 
 def _unseen_by(curve: Curve, examples: Sequence[Example], encoder: TextEncoder) -> Split:
     """All of the rows, unless they are the data that fitted the curve: then its holdout."""
     own = _distinct(examples, encoder)
     rows = _shuffled(list(own.values()))
-    if digest(own) == curve.data_digest:
+    if _digest(own) == curve.data_digest:
         rows = rows[: curve.held_out]
     if not rows:
         raise DataError("All of these rows fitted the curve. Test it on its holdout, or new rows.")
@@ -90,7 +91,7 @@ def _shuffled(rows: list[Row]) -> list[Row]:
     return [rows[index] for index in np.random.default_rng(0).permutation(len(rows))]
 
 
-def digest(rows: Iterable[Key]) -> str:
+def _digest(rows: Iterable[Key]) -> str:
     return hashlib.sha256(repr(list(rows)).encode()).hexdigest()[:32]
 
 

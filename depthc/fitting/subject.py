@@ -69,6 +69,11 @@ class Subject:
         return apply_policy(self.captured, Policy())
 
     @cached_property
+    def plain(self) -> Program:
+        """Every block, in full: unlike `dense`, its last is never narrowed."""
+        return self.dense if self.captured.origin.generates else self.captured
+
+    @cached_property
     def dense_plan(self) -> list[Step]:
         return Target().plan(self.dense)
 

@@ -150,7 +150,6 @@ class Training:
         batches = self._batches(lessons, preset.drop_rate)
         # A frozen model has no dense stage to warm up in.
         warmup_steps = int(recipe.warmup * len(batches)) * (preset.backbone != "frozen")
-        warmup_steps *= not preset.fitted_gates
         gating = self._gating(program, warmup_steps, preset.fitted_gates) if gated else None
         gate_rate = _FITTED_GATE_RATE if preset.fitted_gates else _GATE_RATE
         rates = Rates(

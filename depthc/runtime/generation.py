@@ -11,7 +11,7 @@ from depthc.errors import InputError
 from depthc.runtime.engine import LanguageEngine
 from depthc.runtime.manifest import Manifest
 from depthc.runtime.options import Options
-from depthc.runtime.plan import follow
+from depthc.runtime.plan import follow_tokens
 from depthc.runtime.sampling import Sampler
 from depthc.runtime.signature import KEEP_INPUT, PROMPT_ROUTE_INPUT, ROUTE_OUTPUT
 
@@ -30,9 +30,8 @@ class Continuation:
 
     def work(self, manifest: Manifest) -> tuple[list[list[int]], list[int]]:
         """The blocks and the FLOPs of the step that gave each token."""
-        seen = len(self.prompt) + np.arange(len(self.tokens))
         route = np.array(self.routes) if self.routes else None
-        return follow(manifest.plan, route, np.ones_like(seen), seen)
+        return follow_tokens(manifest.plan, route, len(self.prompt), len(self.tokens))
 
 
 def left_padded(rows: Sequence[Sequence[int]], room: int = 0) -> tuple[np.ndarray, np.ndarray]:
@@ -81,8 +80,9 @@ class Decoding:
             logits, route = outputs["logits"][:, -1], outputs.get(ROUTE_OUTPUT)
             if step == 0 and self.routes_by_prompt:
                 feed[PROMPT_ROUTE_INPUT] = np.ascontiguousarray(outputs[ROUTE_OUTPUT][:, -1])
-            ends = [token for token in options.eos_token_id if token < logits.shape[1]]
-            banned = options.suppress_tokens + ends * (step < self.least)
+            banned = options.suppress_tokens
+            if step < self.least:
+                banned = banned + [eos for eos in options.eos_token_id if eos < logits.shape[1]]
             for index, row in enumerate(self.rows):
                 if row.stop is None:
                     ids[index, end] = token = samplers[index].pick(logits[index], banned)

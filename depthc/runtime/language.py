@@ -15,7 +15,7 @@ from depthc.runtime.generation import Decoding, check_fits
 from depthc.runtime.manifest import Language
 from depthc.runtime.model import CompiledModel, Output, Trace, converter
 from depthc.runtime.options import Options
-from depthc.runtime.plan import follow
+from depthc.runtime.plan import follow_tokens
 from depthc.runtime.signature import KEEP_INPUT, ROUTE_OUTPUT, as_array
 from depthc.runtime.text import Tokens
 
@@ -129,11 +129,10 @@ class LanguageModel(CompiledModel):
         by_row, totals, route = [], [], results.get(ROUTE_OUTPUT)
         head = self.manifest.plan[-1].cost.fixed
         for index, real in enumerate(feed["attention_mask"] != 0):
-            seen = 1 + np.arange(real.sum())
             own = None if route is None else route[index, real]
-            paths, flops = follow(self.manifest.plan, own, np.ones_like(seen), seen)
+            paths, flops = follow_tokens(self.manifest.plan, own, 1, real.sum())
             by_row.append(paths)
-            totals.append(sum(flops) + head * (results["logits"].shape[1] - len(seen)))
+            totals.append(sum(flops) + head * (results["logits"].shape[1] - len(paths)))
         return TokenTrace([paths[-1] if paths else [] for paths in by_row], totals, outputs, by_row)
 
     def options(self, given: Mapping[str, Any], config: Any = None) -> Options:

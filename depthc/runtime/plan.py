@@ -44,13 +44,19 @@ class Step:
         return cls(**{**data, "cost": Cost(**data["cost"]), "gate_cost": Cost(**data["gate_cost"])})
 
 
+def follow_tokens(
+    plan: Sequence[Step], route: np.ndarray | None, first: int, count: int
+) -> tuple[list[list[int]], list[int]]:
+    """For a language model's consecutive tokens, of which the first attends to `first`."""
+    return follow(plan, route, np.ones(count, np.int64), first + np.arange(count))
+
+
 def follow(
     plan: Sequence[Step], route: np.ndarray | None, tokens: np.ndarray, positions: Any
 ) -> tuple[list[list[int]], list[int]]:
     """Each row's path and executed FLOPs. `route` has a row's count for each control op.
 
-    A block is on the path once if either half of it ran. In a language model a row is one token,
-    and its `positions` are those that it attends to.
+    A block is on the path once if either half of it ran.
     """
     columns = iter(() if route is None else route.T)
     running = np.ones(len(tokens), np.int64)

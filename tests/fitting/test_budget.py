@@ -86,7 +86,7 @@ def test_idle_blocks_before_the_answer_is_known_are_skipped():
 
 
 def test_without_a_measured_gain_the_user_gets_the_dense_model_and_the_reason(monkeypatch):
-    monkeypatch.setattr("depthc.fitting.fit.MIN_SPEEDUP", float("inf"))
+    monkeypatch.setattr("depthc.fitting.judge.MIN_SPEEDUP", float("inf"))
     fast = compile_budget(Budget(sentiment.texts(400, seed=1)))
     assert mean_depth(on_new_rows(fast)[0]) == sentiment.DEPTH
     assert fast.report["budget"]["summary"][0].startswith(

@@ -27,7 +27,7 @@ def chosen_risks(promise, trials, choose):
 
 
 def budgets_choice(answers, promise, reference):
-    return passing_prefix(answers, answers.get, promise, reference)[0][-1]
+    return passing_prefix(answers, lambda key: promise.failure(reference, answers[key]))[0][-1]
 
 
 def boldest_that_passes(answers, promise, reference):

@@ -20,7 +20,7 @@ TEXTS, HOLDOUT = sentiment.texts(300, seed=1), sentiment.rows(500, seed=2)
 @pytest.fixture(scope="module", autouse=True)
 def small_and_untimed():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("depthc.fitting.fit.MIN_SPEEDUP", 0)
+        patch.setattr("depthc.fitting.judge.MIN_SPEEDUP", 0)
         patch.setattr("depthc.fitting.proposal.ENOUGH_TOKENS", 0)
         patch.setattr("depthc.fitting.exits._LEAST_STEPS", 40)
         patch.setattr("depthc.fitting.tuning._JOINT_EPOCHS", 1)

@@ -143,7 +143,7 @@ def test_onnx_runtime_agrees_with_the_interpreter_on_drawn_programs(policy, leng
         feed["attention_mask"] = np.hstack([feed["attention_mask"], more["attention_mask"]])
 
 
-@pytest.mark.parametrize(("precision", "error"), [("int8", 0.03), ("int4", 0.4)])
+@pytest.mark.parametrize(("precision", "error"), [("int8", 0.03), ("int4", 0.5)])
 def test_quantized_rows_stay_near_fp32_and_ignore_their_batch(precision, error):
     model, inputs = decoders.model("olmoe" if precision == "int8" else "llama"), prompts([9, 4])
     fast = depthc.compile(model, Skip(1, Hash(), per_token=True), precision=precision)

@@ -12,7 +12,7 @@ from depthc.errors import InputError
 from depthc.progress import track
 from depthc.runtime.engine import LanguageEngine
 from depthc.runtime.generation import left_padded
-from depthc.runtime.plan import Step, follow
+from depthc.runtime.plan import Step, follow_tokens
 from depthc.runtime.signature import KEEP_INPUT, PROMPT_ROUTE_INPUT, ROUTE_OUTPUT
 from depthc.runtime.text import TextEncoder
 
@@ -85,10 +85,10 @@ class Scorer:
             first, *later = (outputs[name][row] for outputs in calls)
             return np.concatenate([first, *(a[len(a) + 1 - len(tokens) :] for a in later)])
 
-        logits, seen = torch.from_numpy(joined("logits")), len(prompt) + np.arange(len(tokens))
+        logits = torch.from_numpy(joined("logits"))
         chances = logits[np.arange(len(tokens)), tokens] - logits.logsumexp(-1)
-        route = joined(ROUTE_OUTPUT) if ROUTE_OUTPUT in calls[0] else np.zeros((len(seen), 0))
-        paths, flops = follow(self.plan, route, np.ones_like(seen), seen)
+        route = joined(ROUTE_OUTPUT) if ROUTE_OUTPUT in calls[0] else np.zeros((len(tokens), 0))
+        paths, flops = follow_tokens(self.plan, route, len(prompt), len(tokens))
         blocks, picks = np.array(list(map(len, paths))), logits.numpy().argmax(-1)
         return Scored(tokens, chances.double().numpy(), picks, blocks, np.array(flops), route)
 

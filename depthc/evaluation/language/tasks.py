@@ -17,6 +17,7 @@ from depthc.evaluation.language.answers import final_answer, same_answer
 from depthc.evaluation.language.corpus import as_requests, joined, perplexity, windows
 from depthc.evaluation.language.likelihood import Ids, Scored, Scorer, encode_pair
 from depthc.evaluation.language.questions import Question, fields_of, read_question
+from depthc.evaluation.running import sample_rows
 from depthc.progress import track
 from depthc.runtime.language import LanguageModel, Prompt
 
@@ -129,8 +130,9 @@ def read_task(
     )
     if name == "perplexity":
         rows = windows(read_examples(path, columns), model.encoder, _WINDOW)
-        return Perplexity(_drawn(rows, limit), model.language.routes_by_prompt)
-    questions = _drawn([read_question(r, with_choices=name != "answer") for r in records], limit)
+        return Perplexity(sample_rows(rows, limit or len(rows)), model.language.routes_by_prompt)
+    questions = [read_question(record, with_choices=name != "answer") for record in records]
+    questions = sample_rows(questions, limit or len(questions))
     return (
         GeneratedAnswer(questions)
         if name == "answer"
@@ -142,11 +144,6 @@ def scorer(model: LanguageModel) -> Scorer:
     manifest = model.manifest
     by_prompt = model.language.routes_by_prompt
     return Scorer(model.engine, manifest.plan, by_prompt, manifest.signature.max_length)
-
-
-def _drawn(rows: list[Any], limit: int | None) -> list[Any]:
-    """Files are often sorted by subject, so the first rows would not do."""
-    return [rows[i] for i in sorted(np.random.default_rng(0).permutation(len(rows))[:limit])]
 
 
 def _work(scored: Sequence[Scored]) -> tuple[float, float]:

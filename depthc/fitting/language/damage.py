@@ -1,19 +1,18 @@
-"""What leaving out a block costs a language model."""
+"""Which blocks a language model misses least."""
 
 from __future__ import annotations
 
-import itertools
+import functools
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from depthc.compiler.state import State
+from depthc.evaluation.running import sample_rows
 from depthc.fitting.observe import on_fitting_device
 from depthc.fitting.subject import Subject
-from depthc.passes.cache_attention import CacheAttention
 from depthc.progress import track
 from depthc.runtime.text import Tokens
 
@@ -22,24 +21,36 @@ _ROWS = 4
 
 
 @torch.no_grad()
-def block_damage(subject: Subject, rows: Sequence[Tokens]) -> np.ndarray:
-    """For each block, how far the next token's distribution moves without it, in nats."""
-    drawn = [rows[index] for index in np.random.default_rng(0).permutation(len(rows))[:_ROWS]]
-    feed = subject.encoder.feed([Tokens(r.ids[:_TOKENS], r.type_ids[:_TOKENS]) for r in drawn])
-    with on_fitting_device(CacheAttention()(subject.captured)) as program:
-        body = program.body
-        device = program.embed.piece.device
+def least_needed(subject: Subject, rows: Sequence[Tokens], count: int) -> list[int]:
+    """Each in turn moves the next token's distribution least, once those before it are gone."""
+    drawn = [Tokens(r.ids[:_TOKENS], r.type_ids[:_TOKENS]) for r in sample_rows(rows, _ROWS)]
+    with on_fitting_device(subject.plain) as program:
+        body, device = program.body, program.embed.piece.device
+        feed = subject.encoder.feed(drawn)
         start = program.embed({name: torch.tensor(a, device=device) for name, a in feed.items()})
-        states = list(itertools.accumulate(body, lambda state, op: op(state), initial=start))
 
-        def answer(state: State, first: int) -> Tensor:
-            for op in body[first:]:
-                state = op(state)
+        @functools.lru_cache(2 * len(body))
+        def after(path: tuple[int, ...]) -> State:
+            return body[path[-1]](after(path[:-1])) if path else start
+
+        def answer(gone: Sequence[int]) -> Tensor:
+            state = after(tuple(block for block in range(len(body)) if block not in gone))
             return state.call(program.head.piece)[0].log_softmax(-1)
 
-        whole = answer(states[-1], len(body))
-        answers = (answer(states[b], b + 1) for b in track(range(len(body)), "Ranking the blocks"))
-        moves = [
-            functional.kl_div(a, whole, reduction="batchmean", log_target=True) for a in answers
-        ]
-    return torch.stack(moves).cpu().numpy()
+        whole = answer([])
+
+        def damage(gone: Sequence[int]) -> float:
+            moved = functional.kl_div(answer(gone), whole, reduction="batchmean", log_target=True)
+            return float(moved)
+
+        order: list[int] = []
+        so_far, added = 0.0, dict.fromkeys(range(len(body)), -torch.inf)
+        for _ in track(range(min(count, len(body))), "Ranking the blocks"):
+            # A block's damage changes little from turn to turn, so only the leader's is renewed.
+            renewed: set[int] = set()
+            while (block := min(added, key=added.__getitem__)) not in renewed:
+                added[block] = damage([*order, block]) - so_far
+                renewed.add(block)
+            so_far += added.pop(block)
+            order.append(block)
+    return order

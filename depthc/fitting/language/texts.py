@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from depthc.errors import DataError
 from depthc.evaluation.data import Example
 from depthc.evaluation.language.corpus import windows
-from depthc.fitting.split import Row, Split, digest
+from depthc.fitting.split import Row, Split
 from depthc.runtime.text import TextEncoder, Tokens
 
 WINDOW = 256
@@ -28,7 +28,6 @@ def split_text(
     own = {example.text: example for example in data if example.text not in held}
     repeats = sum(bool(e.text) for e in [*data, *(holdout or ())]) - sum(map(bool, held | own))
     fit = _rows(list(own.values()), encoder, size)
-    whole = digest([tuple(tokens.ids) for _, tokens in fit])
     count = 0 if holdout else max(least_held_out, min(len(fit) // 10, _MOST_HELD_OUT))
     tested = _rows(list(held.values()), encoder, size) if holdout else fit[-count:]
     fit = fit[: max(0, len(fit) - count)]
@@ -37,7 +36,7 @@ def split_text(
             f"Too little text: it makes {len(fit)} windows of {size} tokens to fit on and "
             f"{len(tested)} to test on, and needs {_LEAST_FIT_WINDOWS} and {least_held_out}."
         )
-    return Split(fit, tested, repeats, whole, count)
+    return Split(fit, tested, repeats)
 
 
 def _rows(examples: Sequence[Example], encoder: TextEncoder, size: int) -> list[Row]:

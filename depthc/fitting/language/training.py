@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from depthc.backends.target import Target
 from depthc.errors import TrainingError
 from depthc.evaluation.data import Example
-from depthc.fitting.language.damage import block_damage
+from depthc.fitting.language.damage import least_needed
 from depthc.fitting.language.reading import Reading
 from depthc.fitting.language.texts import WINDOW, split_text
 from depthc.fitting.outcome import Fitted, build_policy
@@ -23,19 +23,22 @@ from depthc.fitting.subject import Subject, step_flops
 from depthc.fitting.train import Training
 from depthc.fitting.training_report import describe_training
 from depthc.policies.policy import Policy
-from depthc.policies.rules import Exit, Loop, Skip
+from depthc.policies.rules import Chain, Exit, Loop, Rule, Skip
 from depthc.runtime.text import Tokens
 from depthc.training.checkpoint import Checkpoints
 from depthc.training.learner import LanguageLearner
 from depthc.training.lessons import Lessons
 
-_DEFAULTS = {"epochs": 1, "batch_size": 4, "window": WINDOW}
+_DEFAULTS = {"epochs": 1, "batch_size": 4, "window": WINDOW, "warmup": 0}
 _DEFAULT_FLOPS = 0.8
 
-_OPEN_GATES = 2
+_BORDER = 2  # This many blocks on either side of what the share allows get a gate.
 
 
+@dataclass(frozen=True)
 class LanguageTraining(Training):
+    drops_blocks: bool = True  # If not, opening every gate gives the dense model back.
+
     learner = LanguageLearner
 
     @classmethod
@@ -76,7 +79,7 @@ class LanguageTraining(Training):
         return preset
 
     @torch.no_grad()
-    def _starting_as_a_chain(self, skips: Sequence[Any]) -> list[Skip]:
+    def _starting_as_a_chain(self, skips: Sequence[Any]) -> list[Rule]:
         """The least needed blocks start shut, and those near the border can go either way.
 
         From all open, straight-through gradients push each shut gate open and each open one shut,
@@ -86,10 +89,14 @@ class LanguageTraining(Training):
         flops = step_flops(plan, self._rows)
         saving = (flops[1:-1].mean() - plan[1].keys_cost) / flops.sum()
         shut = (1 - (self.recipe.flops or _DEFAULT_FLOPS)) / saving
-        order = block_damage(self.subject, self._rows).argsort()[: math.ceil(shut) + _OPEN_GATES]
+        # A gate far from the border would never open, and its block would still make keys.
+        dropped = max(0, math.floor(shut) - _BORDER) * self.drops_blocks
+        shut -= dropped * plan[1].keys_cost / flops.sum() / saving
+        order = least_needed(self.subject, self._rows, math.ceil(shut) + _BORDER)
         for rank, block in enumerate(order):
             skips[block].gate.score.bias.fill_(rank + 0.5 - shut)
-        return [skips[block] for block in sorted(order)]
+        chain = Chain(sorted(set(range(len(skips))).difference(order[:dropped])))
+        return [chain] * (dropped > 0) + [skips[block] for block in sorted(order[dropped:])]
 
     def _lessons(self) -> Lessons:
         rows = [Tokens(row.ids[:-1], row.type_ids[:-1]) for row in self._rows]
