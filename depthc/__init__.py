@@ -13,6 +13,7 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from depthc.api import compile as compile
     from depthc.api import export as export
+    from depthc.api import search as search
     from depthc.api import train as train
     from depthc.errors import DepthcError as DepthcError
     from depthc.fitting.budget import Budget as Budget
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
     from depthc.policies.gates import masked_mean as masked_mean
     from depthc.policies.heads import TokenHead as TokenHead
     from depthc.policies.policy import Policy as Policy
+    from depthc.policies.routers import WindowRouter as WindowRouter
+    from depthc.policies.rules import AnyPath as AnyPath
     from depthc.policies.rules import Chain as Chain
     from depthc.policies.rules import Exit as Exit
     from depthc.policies.rules import Loop as Loop
@@ -41,7 +44,7 @@ if TYPE_CHECKING:
     from depthc.training.checkpoint import Checkpoints as Checkpoints
 
 _NAMES = {
-    "api": ["compile", "export", "train"],
+    "api": ["compile", "export", "search", "train"],
     "prompted": ["Prompted"],
     "errors": ["DepthcError"],
     "fitting.budget": ["Budget"],
@@ -51,7 +54,8 @@ _NAMES = {
     ],
     "policies.heads": ["TokenHead"],
     "policies.policy": ["Policy"],
-    "policies.rules": ["Chain", "Exit", "Loop", "Parallel", "Route", "Skip", "Weights"],
+    "policies.routers": ["WindowRouter"],
+    "policies.rules": ["AnyPath", "Chain", "Exit", "Loop", "Parallel", "Route", "Skip", "Weights"],
     "training.checkpoint": ["Checkpoints"],
     "runtime.model": ["CompiledModel"],
     "runtime.language": ["LanguageModel"],

@@ -1,4 +1,4 @@
-"""`compile`, `train`, and the dense baseline that a compiled model is measured against."""
+"""`compile`, `train`, `search`, `export`, and the dense baseline to measure against."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from depthc.backends.target import Target
-from depthc.errors import ArtifactError, CaptureError, PolicyError, TrainingError
+from depthc.errors import ArtifactError, CaptureError, PolicyError, SearchError, TrainingError
 from depthc.evaluation.data import Columns, read_examples
 from depthc.exporting import check_exportable, export_chain
 from depthc.fitting.budget import Budget
@@ -18,7 +18,7 @@ from depthc.fitting.fit import fit
 from depthc.fitting.language.budget import fit_language
 from depthc.fitting.language.training import LanguageTraining
 from depthc.fitting.presets import METHODS
-from depthc.fitting.recipe import Recipe, check_choice
+from depthc.fitting.recipe import Recipe
 from depthc.fitting.subject import Subject
 from depthc.fitting.train import Training
 from depthc.packaging import package
@@ -27,6 +27,12 @@ from depthc.policies.policy import Policy
 from depthc.progress import working
 from depthc.prompted import Prompted
 from depthc.runtime.model import CompiledModel
+from depthc.searching.journal import check_folder
+from depthc.searching.reading import read_problem
+from depthc.searching.result import SearchResult
+from depthc.searching.search import Division, run_search
+from depthc.searching.settings import Settings
+from depthc.settings import Checks
 from depthc.sources import Model, SourceModel
 from depthc.training.checkpoint import Checkpoints
 
@@ -107,7 +113,7 @@ def train(
     The other arguments are as for `compile` and `Budget`.
     """
     wanted = Target(target, precision, threads)
-    check_choice("method", Recipe.of(settings).method, list(METHODS))
+    Checks(vars(Recipe.of(settings)), TrainingError).choice("method", list(METHODS))
     if policy is not None and "method" in settings:
         raise TrainingError("Give a method, or a policy of your own to train, not both.")
     given = None if policy is None else Policy.of(policy)
@@ -124,6 +130,47 @@ def train(
     fast = package(fitted.build, fitted.policy, source, {"training": fitted.findings})
     checkpoints.finish()
     return fast
+
+
+@torch.inference_mode(False)
+def search(
+    model: Model,
+    data: Any,
+    *,
+    output: str | os.PathLike[str] | None = None,
+    holdout: Any = None,
+    task: str | None = None,
+    limit: int | None = None,
+    processor: Any = None,
+    precision: str = "fp32",
+    stack: str | None = None,
+    threads: int | None = None,
+    text_columns: str | Sequence[str] = (),
+    label_column: str | None = None,
+    **settings: Any,
+) -> SearchResult:
+    """Search for paths that skip and repeat a frozen model's blocks, and run the controls.
+
+    Args:
+        data: Rows as Budget takes them, or a language model's questions.
+        output: A folder for the results. The same call resumes from it.
+        holdout: The inputs to test on; by default, a third of `data`.
+        task: For a language model; by default the data's fields settle it.
+        limit: How many inputs to draw, for the search and for the holdout.
+        precision, threads: For the routers' artifact.
+        settings: method, space, scope, reward, simulations, exploration, length_weight,
+            length_penalty, random_child, max_length, seed, controls, routers and memory_mb.
+    """
+    chosen, target = Settings.of(settings), Target(precision=precision, threads=threads)
+    Checks({"limit": limit}, SearchError).number("limit", 1, whole=True, optional=True)
+    if folder := None if output is None else Path(output):
+        check_folder(folder)
+    source = SourceModel.of(model, processor, needs_text=True)
+    with working("Capturing the model"):
+        subject = Subject.of(source, source.capture(None, stack), "search")
+    target.check(subject.captured)
+    problem, own = read_problem(subject, data, holdout, task, Columns(text_columns, label_column))
+    return run_search(problem, Division.of(problem, own, limit), chosen, target, folder)
 
 
 def export(

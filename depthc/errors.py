@@ -31,6 +31,10 @@ class TrainingError(DepthcError):
     """A training run has bad settings, diverged or collapsed, or cannot use its checkpoint."""
 
 
+class SearchError(DepthcError):
+    """A search has bad settings, or its folder holds another one."""
+
+
 class InputError(DepthcError):
     """The tensors or texts given to a compiled model are not ones that it takes."""
 

@@ -38,6 +38,7 @@ def package(
         text=encoder.settings if encoder else None,
         language=source.language(program),
         question=source.question,
+        sweeps=program.sweeps,
     )
     source.save_description(folder)
     if encoder is not None:

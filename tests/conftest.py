@@ -6,6 +6,8 @@ import depthc
 from depthc.cli.main import main
 from tests import models, sentiment
 
+pytest_plugins = ["tests.writing"]
+
 
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):

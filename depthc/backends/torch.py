@@ -23,9 +23,7 @@ class TorchEngine:
 
     @torch.inference_mode()
     def run(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        device = self.program.embed.piece.device
-        inputs = {name: torch.tensor(array, device=device) for name, array in feed.items()}
-        state = self.program({**inputs, CACHE: self.cache})
+        state = self.program({**self.program.tensors(feed), CACHE: self.cache})
         outputs = dict(zip(self.program.signature.outputs, state.answers, strict=True))
         if state.route:
             route = torch.stack(state.route, dim=1)

@@ -12,8 +12,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from depthc.cli import language, making
-from depthc.cli.options import Artifact, LabelColumn, Stack, TextColumns, Threads
+from depthc.cli import language, making, searching
+from depthc.cli.options import Artifact, LabelColumn, Stack, Task, TextColumns, Threads
 from depthc.errors import DepthcError
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ app = typer.Typer(
 
 app.command("compile")(making.compile_command)
 app.command("train")(making.train_command)
+app.command("search")(searching.search_command)
 app.command("export")(making.export_command)
 
 _RUN_WINDOW = 512  # Rows that are sorted into batches, and printed, together.
@@ -40,6 +41,9 @@ def run_command(
     texts: Annotated[list[str] | None, Argument(metavar="TEXT...", show_default=False)] = None,
     data: Annotated[Path | None, Option(help="A file of texts.")] = None,
     batch_size: Annotated[int, Option(min=1)] = 32,
+    path: Annotated[
+        str | None, Option(help="A chain, for an artifact made with --any-path.")
+    ] = None,
     threads: Threads = None,
     text_columns: TextColumns = None,
     label_column: LabelColumn = None,
@@ -78,7 +82,7 @@ def run_command(
     fast = load(artifact, threads=threads)
     if isinstance(fast, LanguageModel):
         prompts = language.as_prompts([example.text for example in examples], chat, system)
-        language.run(fast, prompts, batch_size, stream, options)
+        language.run(fast, prompts, batch_size, stream, options | {"path": path})
         return
     if options or chat or stream or system is not None:
         raise DepthcError(f"{artifact} does not generate text, so it takes no generation options.")
@@ -87,7 +91,7 @@ def run_command(
     # On a terminal the answers themselves show the progress.
     for start in starts if len(starts) == 1 or sys.stdout.isatty() else track(starts, "Running"):
         window = [example.text for example in examples[start : start + _RUN_WINDOW]]
-        for answer in fast.predict(window, batch_size):
+        for answer in fast.predict(window, batch_size, path=path):
             truncated += "truncated" in answer
             print(json.dumps(answer))
     if truncated:
@@ -112,10 +116,7 @@ def bench_command(
     timed_rows: Annotated[
         int | None, Option(min=1, help="Rows to time.", show_default="256; 8 to generate")
     ] = None,
-    task: Annotated[
-        str | None,
-        _generating(help="perplexity, choice, letter or answer.", show_default="the file's"),
-    ] = None,
+    task: Task = None,
     limit: Annotated[
         int | None, _generating(min=1, help="Questions or windows to draw.", show_default="all")
     ] = None,

@@ -22,6 +22,10 @@ def compile_command(
     policy: Annotated[
         str | None, Option(help="A chain such as 0-3,5,(6-7)x2, a policy file or an artifact.")
     ] = None,
+    any_path: Annotated[
+        int | None,
+        Option(metavar="RETURNS", help="Make the path an input, which may turn back this often."),
+    ] = None,
     point: Annotated[
         int | None, Option(help="A point of --policy's curve; depthc inspect lists them.")
     ] = None,
@@ -64,7 +68,7 @@ def compile_command(
     """Fit gates to --data, or apply a --policy, and write an ONNX artifact."""
     from depthc.runtime.folders import check_replaceable
 
-    fitting = _given(
+    fitting = given(
         holdout=holdout,
         tune=tune or None,
         curve=curve,
@@ -76,8 +80,8 @@ def compile_command(
         text_columns=text_columns,
         label_column=label_column,
     )
-    if data is not None and policy is not None:
-        raise DepthcError("Give --data to fit a policy, or --policy to apply one, not both.")
+    if len(given(data=data, policy=policy, any_path=any_path)) > 1:
+        raise DepthcError("Give --data to fit a policy, or --policy or --any-path, not both.")
     if data is None and fitting:
         option = next(iter(fitting)).replace("_", "-").removesuffix("s")
         raise DepthcError(f"--{option} applies to fitting, which needs --data.")
@@ -88,13 +92,16 @@ def compile_command(
     check_replaceable(output)
 
     from depthc import api
+    from depthc.policies.rules import AnyPath
 
     with _checkpoints(output, checkpoint_seconds) as checkpoints:
         chosen: Any = policy if point is None else api.Policy.of(policy).at(point)
+        if any_path is not None:
+            chosen = AnyPath(any_path)
         if data is not None:
             chosen = api.Budget(data, checkpoints=checkpoints, **fitting)
-        built = _given(target=target, precision=precision, stack=stack, threads=threads)
-        _deliver(api.compile(_asked(model, prompt, choices), chosen, **built), output)
+        built = given(target=target, precision=precision, stack=stack, threads=threads)
+        _deliver(api.compile(asked(model, prompt, choices), chosen, **built), output)
 
 
 def train_command(
@@ -165,7 +172,7 @@ def train_command(
     resume: options.Resume = None,
 ) -> None:
     """Train skip gates, or another method, with a copy of the model, and write an artifact."""
-    settings = _given(**locals())  # The options have the names of `depthc.train`'s arguments.
+    settings = given(**locals())  # The options have the names of `depthc.train`'s arguments.
     for name in ("model", "output", "prompt", "choices", "checkpoint_seconds", "resume"):
         settings.pop(name, None)
 
@@ -177,7 +184,7 @@ def train_command(
 
     with _checkpoints(output, checkpoint_seconds, resume) as checkpoints:
         _deliver(
-            api.train(_asked(model, prompt, choices), checkpoints=checkpoints, **settings), output
+            api.train(asked(model, prompt, choices), checkpoints=checkpoints, **settings), output
         )
 
 
@@ -194,7 +201,7 @@ def export_command(
     print(f"Saved to {output}")
 
 
-def _asked(model: str, prompt: str | None, choices: list[str] | None) -> Any:
+def asked(model: str, prompt: str | None, choices: list[str] | None) -> Any:
     from depthc.prompted import Prompted
 
     if (prompt is None) != (not choices):
@@ -203,7 +210,7 @@ def _asked(model: str, prompt: str | None, choices: list[str] | None) -> Any:
     return Prompted(model, prompt.replace("\\n", "\n"), choices) if prompt and choices else model
 
 
-def _given(**settings: Any) -> dict[str, Any]:
+def given(**settings: Any) -> dict[str, Any]:
     return {name: item for name, item in settings.items() if item is not None}
 
 
@@ -214,20 +221,20 @@ def _checkpoints(output: Path, seconds: float, resume: Path | None = None) -> It
 
     checkpoints = Checkpoints(f"{output.resolve()}.checkpoints", seconds, resume)
     yield checkpoints
-    if _leads():
+    if leads():
         checkpoints.remove()
 
 
 def _deliver(fast: CompiledModel, output: Path) -> None:
     from depthc.cli import display
 
-    if _leads():
+    if leads():
         fast.save(output)
         display.show_report(fast.report)
         print(f"Saved to {output}")
 
 
-def _leads() -> bool:
+def leads() -> bool:
     """Under a launcher every process runs the command, and the first one writes."""
     from torch import distributed
 

@@ -30,3 +30,10 @@ CheckpointSeconds = Annotated[
 Resume = Annotated[
     Path | None, Option(help="A checkpoint to go on from. The same command resumes by itself.")
 ]
+Task = Annotated[
+    str | None,
+    Option(
+        help="A language model's: perplexity, choice, letter, answer or short-answer.",
+        show_default="the file's",
+    ),
+]

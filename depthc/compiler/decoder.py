@@ -15,7 +15,7 @@ from depthc.compiler.graphs import results
 from depthc.compiler.piece import HIDDEN, MASK, Piece
 from depthc.compiler.state import State
 from depthc.compiler.tokens import Cache, Layout, TokenState
-from depthc.runtime.signature import KEEP_INPUT, PROMPT_ROUTE_INPUT
+from depthc.runtime.signature import KEEP_INPUT, PATH_INPUT, PROMPT_ROUTE_INPUT
 
 CACHE = "cache"  # Among the interpreter's inputs. Without it, nothing outlasts the call.
 
@@ -38,6 +38,7 @@ class TokenEmbed(ops.Embed):
             cache=inputs.get(CACHE) or Cache(layout.mask.shape[1]),
             parked=hidden,
             prompt_route=inputs.get(PROMPT_ROUTE_INPUT),
+            path=inputs.get(PATH_INPUT),
             kept=int(inputs.get(KEEP_INPUT, 0)),
         )
 

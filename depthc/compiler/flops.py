@@ -39,6 +39,7 @@ _LENGTHS = (16, 32, 48)
 
 def plan_of(program: Program, packed: bool) -> list[Step]:
     """The program's steps with their costs. `packed` says that padding skips tokenwise work."""
+    program = program.with_body([op for op in program.body if not isinstance(op, ops.ReadPath)])
     if program.origin.generates:
         return _token_plan(program)
     cost = functools.cache(lambda piece: piece_cost(piece, packed))

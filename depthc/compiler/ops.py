@@ -9,9 +9,9 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from depthc.compiler.piece import MASK, Piece
+from depthc.compiler.piece import MASK, VISITS, Piece
 from depthc.compiler.state import State
-from depthc.runtime.signature import Signature
+from depthc.runtime.signature import PATH_INPUT, Signature
 
 
 class Embed(nn.Module):
@@ -34,7 +34,8 @@ class Embed(nn.Module):
             mask = inputs[padding.input] != padding.value
         rows = torch.arange(len(hidden), device=hidden.device)
         named = dict(zip(self.row_axes, sides, strict=True)) | {MASK: mask}
-        return State(hidden, rows, len(rows), named, {**self.row_axes, MASK: 0})
+        axes = {**self.row_axes, MASK: 0}
+        return State(hidden, rows, len(rows), named, axes, path=inputs.get(PATH_INPUT))
 
 
 class Op(nn.Module):
@@ -207,6 +208,27 @@ class Leave(Control):
     def decide(self, state: State) -> State:
         leaves = state.call(self.gate)[0] > self.threshold
         return state.record(leaves).keep(~leaves)
+
+
+class ReadPath(Op):
+    """Turns the caller's path into the visits that later gates read. By default, each block once.
+
+    A path is [rows or 1, steps], padded with -1. Whenever it fails to rise, a new sweep starts.
+    """
+
+    def __init__(self, block_count: int, sweeps: int) -> None:
+        super().__init__()
+        self.block_count = block_count
+        self.sweeps = sweeps
+
+    def forward(self, state: State) -> State:
+        count, visits = self.block_count, self.block_count * self.sweeps
+        path = torch.arange(count).to(state.rows)[None] if state.path is None else state.path
+        sweeps = (path <= nn.functional.pad(path, (1, -1), value=-1)).cumsum(1)
+        numbers = (sweeps * count + path).where(path >= 0, visits)
+        return state.with_side(
+            VISITS, nn.functional.one_hot(numbers, visits + 1).sum(1)[:, :-1].float()
+        )
 
 
 class Watch(Op):

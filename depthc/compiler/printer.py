@@ -13,7 +13,8 @@ from depthc.spans import format_blocks
 def format_program(embed: ops.Embed, body: Sequence[ops.Op]) -> str:
     inputs = ", ".join(spec.name for spec in embed.signature.inputs)
     outputs = ", ".join(embed.signature.outputs)
-    lines = ["embed", *_lines(body), "head"]
+    takes_path = body and isinstance(body[0], ops.ReadPath)  # Its gates would fill a screen.
+    lines = ["embed", *_lines(body[:1] if takes_path else body), "head"]
     return "\n  ".join([f"program({inputs}) -> {outputs}", *lines])
 
 
@@ -37,6 +38,9 @@ def _action(op: ops.Op) -> str:
             return f"exit with {_name(op.head)} if {_name(op.gate)} > {op.threshold:.3g}"
         case ops.Leave():
             return f"exit if {_name(op.gate)} > {op.threshold:.3g}, for each token"
+        case ops.ReadPath():
+            blocks = format_blocks(range(op.block_count))
+            return f"any path through blocks {blocks} that turns back at most {op.sweeps - 1} times"
         case ops.Watch():
             return f"watch {_name(op.head)}"
     return type(op).__name__

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import Tensor, fx
 
-from depthc.compiler.ops import Embed, Head, Op, SpanControl
+from depthc.compiler.ops import Embed, Head, Op, ReadPath, SpanControl
 from depthc.compiler.printer import format_program
 from depthc.runtime.signature import Signature
 
@@ -55,7 +57,18 @@ class Program(fx.GraphModule):
 
     @property
     def routes_by_prompt(self) -> bool:
-        return any(isinstance(op, SpanControl) and not op.per_token for op in self.body)
+        by_row = any(isinstance(op, SpanControl) and not op.per_token for op in self.body)
+        return by_row and self.sweeps is None
+
+    @property
+    def sweeps(self) -> int | None:
+        """Where the path is an input, how many rising runs it may have."""
+        return next((op.sweeps for op in self.body if isinstance(op, ReadPath)), None)
+
+    def tensors(self, feed: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Arrays as the inputs that it takes, on its device."""
+        device = self.embed.piece.device
+        return {name: torch.tensor(array, device=device) for name, array in feed.items()}
 
     def with_body(self, body: Sequence[Op]) -> Program:
         return Program(self.origin, self.embed, body, self.head)

@@ -23,6 +23,12 @@ class State:
     route: tuple[Tensor, ...] = ()  # For each control op so far, its count for every row.
     history: tuple[Tensor, ...] = ()  # `answers` as each exit left it, latest first.
     watched: tuple[Tensor, ...] = ()
+    path: Tensor | None = None  # The caller's, for a program that takes one.
+
+    def with_side(self, name: str, by_input: Tensor) -> Self:
+        """A new side input, from a value for each row of the call, or one for all."""
+        side = by_input.expand(self.batch_size, *by_input.shape[1:])
+        return replace(self, sides={**self.sides, name: side}, row_axes={**self.row_axes, name: 0})
 
     def read(self, name: str) -> Tensor:
         """The stream or a side input, for the running rows."""

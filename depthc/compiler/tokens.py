@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from depthc.compiler.attention import Attention
-from depthc.compiler.piece import Piece
+from depthc.compiler.piece import HIDDEN, Piece
 from depthc.compiler.state import State
 
 
@@ -81,6 +81,10 @@ class TokenState(State):
         rows = torch.arange(self.batch_size, device=self.rows.device)
         return replace(self, hidden=self.parked.index_put((self.rows,), self.hidden), rows=rows)
 
+    def with_side(self, name: str, by_input: Tensor) -> TokenState:
+        by_input = by_input.expand(len(self.layout.mask), *by_input.shape[1:])
+        return super().with_side(name, by_input[self.layout.owners])
+
     def keep(self, chosen: Tensor) -> TokenState:
         return replace(super().keep(chosen), parked=self.everyone().hidden)
 
@@ -92,7 +96,7 @@ class TokenState(State):
         return replace(self, hidden=hidden, visits=after.visits)
 
     def scores(self, gate: Piece, per_token: bool) -> Tensor:
-        if per_token:
+        if per_token or HIDDEN not in gate.input_names:
             return super().scores(gate, per_token)
         # The gate reads the prompts whole, and each token takes its own sequence's score.
         layout = self.layout

@@ -9,14 +9,24 @@ from torch import fx
 from depthc.compiler import ops
 from depthc.compiler.attention import ATTENDED
 from depthc.compiler.graphs import dims, results
-from depthc.compiler.piece import HIDDEN, MASK, Piece
+from depthc.compiler.piece import HIDDEN, MASK, VISITS, Piece
 from depthc.compiler.printer import describe
 from depthc.compiler.program import Program
 from depthc.errors import ProgramError
 
 MAX_TURNS = 64
 
-_BODY_OPS = (ops.Block, ops.Parallel, ops.Skip, ops.Loop, ops.Route, ops.Exit, ops.Leave, ops.Watch)
+_BODY_OPS = (
+    ops.Block,
+    ops.Parallel,
+    ops.Skip,
+    ops.Loop,
+    ops.Route,
+    ops.Exit,
+    ops.Leave,
+    ops.Watch,
+    ops.ReadPath,
+)
 
 
 def verify(program: Program) -> Program:
@@ -33,7 +43,7 @@ def _problems(
 ) -> Iterator[str]:
     if not isinstance(op, _BODY_OPS):
         yield "this op may not stand between the embedding and the head"
-    yield from _unknown_inputs(program, op)
+    yield from _unknown_inputs(program, op, before)
     yield from _misplaced_narrow_blocks(op, after)
     if isinstance(op, ops.SpanControl):
         yield from _span_problems(op)
@@ -46,8 +56,9 @@ def _problems(
         yield "a watch needs every row, so it may not follow an exit"
 
 
-def _unknown_inputs(program: Program, op: ops.Op) -> Iterator[str]:
+def _unknown_inputs(program: Program, op: ops.Op, before: list[ops.Op]) -> Iterator[str]:
     known = {HIDDEN, MASK, ATTENDED, *program.embed.row_axes}
+    known |= {VISITS} if before and isinstance(before[0], ops.ReadPath) else set()
     exit_gate = op.gate if isinstance(op, ops.Exit) else None
     for piece in op.modules():
         if isinstance(piece, Piece) and piece is not exit_gate:

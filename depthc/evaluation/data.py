@@ -33,12 +33,21 @@ class Columns:
 
 def read_examples(data: Any, columns: Columns | None = None, name: str = "data") -> list[Example]:
     """From a file, a DataFrame, a dict of columns, or a list of texts, pairs or dicts."""
+    return examples_of(*as_records(data, name), columns)
+
+
+def as_records(data: Any, name: str = "data") -> tuple[list[Record], str]:
+    """With what to call them in a message."""
     if isinstance(data, str | os.PathLike):
         name, records = str(data), read_records(Path(data))
     else:
         records = [(f"{name}[{index}]", row) for index, row in enumerate(_rows(data, name))]
     if not records:
         raise DataError(f"{name} is empty: it has no rows.")
+    return records, name
+
+
+def examples_of(records: list[Record], name: str, columns: Columns | None) -> list[Example]:
     if isinstance(records[0][1], Mapping):
         return _from_mappings(records, columns or Columns(), name)
     return [Example(_plain_text(place, row), None, place) for place, row in records]

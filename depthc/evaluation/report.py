@@ -17,7 +17,7 @@ from depthc.runtime.manifest import REPORT_FILE, Manifest
 
 _LIBRARIES = ("torch", "transformers", "onnxruntime")
 _PAGES = jinja2.Environment(
-    loader=jinja2.PackageLoader(__package__, "."),
+    loader=jinja2.PackageLoader(__package__, "pages"),
     autoescape=True,
     undefined=jinja2.StrictUndefined,
 )
@@ -48,5 +48,8 @@ def write_report(folder: Path, manifest: Manifest, findings: dict[str, Any]) -> 
         **findings,
     }
     (folder / REPORT_FILE).write_text(json.dumps(report, indent=1), encoding="utf-8")
-    page = _PAGES.get_template("report.html").render(report=report)
-    (folder / "report.html").write_text(page, encoding="utf-8")
+    (folder / "report.html").write_text(render("report.html", report=report), encoding="utf-8")
+
+
+def render(page: str, **content: Any) -> str:
+    return _PAGES.get_template(page).render(**content)

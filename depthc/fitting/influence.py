@@ -22,10 +22,9 @@ def token_cosines(subject: Subject, rows: Sequence[Tokens], span: int = 1) -> np
     """[spans, tokens]: the cosine between a token entering block k and leaving k + span - 1."""
     rows, found = sample_rows(rows, _WINDOWS if subject.captured.origin.generates else _ROWS), []
     with on_fitting_device(subject.plain) as program:
-        device = program.embed.piece.device
         for batch in subject.encoder.batches(rows):
             feed = subject.encoder.feed([rows[index] for index in batch])
-            state = program.embed({n: torch.tensor(a, device=device) for n, a in feed.items()})
+            state = program.embed(program.tensors(feed))
             real = state.read(MASK)
             streams = [state.hidden[real]]
             for block in program.body:

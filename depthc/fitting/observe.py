@@ -65,12 +65,12 @@ def observe(
     dense: Program, encoder: TextEncoder, rows: Sequence[Tokens], description: str
 ) -> Observations:
     batches = [[rows[index] for index in batch] for batch in encoder.batches(rows)]
-    seen, device = [], fitting_device()
+    seen = []
     with on_fitting_device(dense):
         # Longest first, so that later batches fit in the memory that it frees.
         for batch in track(batches[::-1], description):
             feed = encoder.feed(batch)
-            state = dense.embed({name: torch.tensor(a, device=device) for name, a in feed.items()})
+            state = dense.embed(dense.tensors(feed))
             streams = []
             for block in dense.body:
                 streams.append(state.hidden.to("cpu", STORED_AS))

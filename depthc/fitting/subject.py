@@ -77,6 +77,10 @@ class Subject:
     def dense_plan(self) -> list[Step]:
         return Target().plan(self.dense)
 
+    @cached_property
+    def plain_plan(self) -> list[Step]:
+        return Target("torch").plan(self.plain)
+
     def interpret(
         self, program: Program, rows: Sequence[Tokens], description: str
     ) -> dict[str, np.ndarray]:

@@ -35,7 +35,7 @@ from depthc.passes.cache_attention import CacheAttention
 from depthc.passes.pipeline import finish, place_rules
 from depthc.policies.curve import Curve, Family, Point
 from depthc.policies.policy import Policy
-from depthc.policies.rules import Exit, Route, Rule, Weights, modules_of
+from depthc.policies.rules import AnyPath, Exit, Route, Rule, Weights, modules_of
 from depthc.runtime.text import Tokens
 from depthc.sources import weights_fingerprint
 from depthc.training.backbone import make_backbone
@@ -114,10 +114,10 @@ class Training:
     def _preset(self) -> Preset:
         if self.given is None:
             preset = METHODS[self.recipe.method](Methods(self.subject, self.recipe, self._rows))
-        elif any(isinstance(rule, Route | Weights) for rule in self.given.rules):
+        elif any(isinstance(rule, AnyPath | Route | Weights) for rule in self.given.rules):
             raise TrainingError(
                 "train takes a policy of Chain, Parallel, Skip, Loop and Exit, and starts from "
-                "the model's own weights. Leave out its Route and Weights rules."
+                "the model's own weights. Leave out its AnyPath, Route and Weights rules."
             )
         else:
             # Rule by rule, so that a module in two rules becomes two that learn apart.

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from depthc.compiler.program import Program
 from depthc.compiler.verifier import verify
 from depthc.errors import PolicyError, ProgramError
+from depthc.passes.any_path import FollowGivenPath
 from depthc.passes.cache_attention import CacheAttention
 from depthc.passes.chain import Rearrange
 from depthc.passes.exits import InsertExits
@@ -17,7 +18,7 @@ from depthc.passes.parallel import MakeParallel
 from depthc.passes.split_block import SplitBlock
 from depthc.passes.weights import ReplaceWeights
 from depthc.policies.policy import Policy
-from depthc.policies.rules import Chain, Exit, Loop, Parallel, Route, Skip, Weights
+from depthc.policies.rules import AnyPath, Chain, Exit, Loop, Parallel, Route, Skip, Weights
 
 Pass = Callable[[Program], Program]
 
@@ -38,6 +39,7 @@ def place_rules(program: Program, policy: Policy) -> Program:
     placing: list[Pass] = [
         *(ReplaceWeights(rule.tensors) for rule in rules if isinstance(rule, Weights)),
         *(Rearrange(rule.blocks) for rule in rules if isinstance(rule, Chain)),
+        *(FollowGivenPath(1 + rule.returns) for rule in rules if isinstance(rule, AnyPath)),
         *(MakeParallel(rule.blocks) for rule in rules if isinstance(rule, Parallel)),
         *(SplitBlock(rule.blocks[0]) for rule in rules if isinstance(rule, Skip) and rule.part),
         *(GateSpan(rule) for rule in rules if isinstance(rule, Skip | Loop | Route)),

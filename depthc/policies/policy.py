@@ -12,7 +12,7 @@ from torch import nn
 from depthc.errors import PolicyError
 from depthc.policies.curve import Curve
 from depthc.policies.file import read_policy, write_policy
-from depthc.policies.rules import Chain, Rule
+from depthc.policies.rules import AnyPath, Chain, Rule, Weights
 
 
 class Policy:
@@ -25,10 +25,14 @@ class Policy:
             if not isinstance(rule, Rule):
                 raise PolicyError(
                     f"Found {type(rule).__name__} where a policy was expected: a Chain, "
-                    "Parallel, Skip, Loop, Route, Exit or Weights, a Policy of those, or a Budget."
+                    "AnyPath, Parallel, Skip, Loop, Route, Exit or Weights, a Policy of those, or "
+                    "a Budget."
                 )
         if sum(isinstance(rule, Chain) for rule in rules) > 1:
             raise PolicyError("A policy takes one Chain; join them into one.")
+        placed = [rule for rule in rules if not isinstance(rule, Weights)]
+        if len(placed) > 1 and any(isinstance(rule, AnyPath) for rule in placed):
+            raise PolicyError("With AnyPath the caller chooses the blocks; no other rule may.")
         self.rules = list(rules)
         self.fingerprint = fingerprint  # Of the model's weights. None suits any model.
         self.curve = curve  # The other operating points of the fit that gave this policy.

@@ -35,6 +35,16 @@ class Chain:
 
 
 @dataclass(init=False)
+class AnyPath:
+    """The path is an input of each call. It may turn back, or repeat a block, `returns` times."""
+
+    returns: int
+
+    def __init__(self, returns: int = 4) -> None:
+        self.returns = _whole(returns, "The number of returns")
+
+
+@dataclass(init=False)
 class Parallel:
     """Every block of the span reads the same stream, and their results are averaged."""
 
@@ -155,7 +165,7 @@ class Weights:
         return f"Weights({len(self.tensors)} tensors)"
 
 
-Rule = Chain | Parallel | Skip | Loop | Route | Exit | Weights
+Rule = Chain | AnyPath | Parallel | Skip | Loop | Route | Exit | Weights
 
 
 def modules_of(rule: Rule) -> list[nn.Module]:

@@ -41,6 +41,7 @@ class LanguageModel(CompiledModel):
         generation_config: Any = None,
         return_dict_in_generate: bool = False,
         output_logits: bool = False,
+        path: Any = None,
         **options: Any,
     ) -> Any:
         """As in transformers: numpy or torch in, and the prompt with its continuation out."""
@@ -54,7 +55,7 @@ class LanguageModel(CompiledModel):
         if output_logits and not return_dict_in_generate:
             raise InputError("output_logits has no effect unless return_dict_in_generate=True.")
         ids, prompts = self._unpadded(input_ids, attention_mask, chosen)
-        decoding = self.decoding(prompts, chosen, with_text=bool(chosen.stop_strings))
+        decoding = self.decoding(prompts, chosen, bool(chosen.stop_strings), path)
         pad = next(n for n in (chosen.pad_token_id, *chosen.eos_token_id, 0) if n is not None)
         columns, logits = [], []
         if streamer is not None:
@@ -73,23 +74,24 @@ class LanguageModel(CompiledModel):
         return Output(sequences=sequences, paths=paths, flops=flops, logits=tuple(logits) or None)
 
     def predict(
-        self, texts: Sequence[Any], batch_size: int = 32, **options: Any
+        self, texts: Sequence[Any], batch_size: int = 32, *, path: Any = None, **options: Any
     ) -> list[dict[str, Any]]:
         """For each text or chat: "text" and "stop", and the "tokens" with "paths" and "flops"."""
         rows = [self.encode(prompt) for prompt in ([texts] if isinstance(texts, str) else texts)]
         chosen = self.options(options)
         answers: dict[int, dict[str, Any]] = {}
+        self._on(path, per_row=False)
         for batch in self.encoder.batches(rows, batch_size):
-            decoding = self.decoding([rows[index].ids for index in batch], chosen, with_text=True)
+            decoding = self.decoding([rows[index].ids for index in batch], chosen, True, path)
             for index, row in zip(batch, decoding.finish()):
                 answers[index] = {"text": row.text, "tokens": row.tokens, "stop": row.stop}
                 answers[index]["paths"], answers[index]["flops"] = row.work(self.manifest)
         return [answers[index] for index in range(len(rows))]
 
-    def stream(self, prompt: Prompt, **options: Any) -> Iterator[str]:
+    def stream(self, prompt: Prompt, *, path: Any = None, **options: Any) -> Iterator[str]:
         """The continuation's text, piece by piece. Bad input is refused before the first piece."""
         chosen = self.options(options)
-        return _pieces(self.decoding([self.encode(prompt).ids], chosen, with_text=True))
+        return _pieces(self.decoding([self.encode(prompt).ids], chosen, True, path))
 
     def encode(self, prompt: Prompt) -> Tokens:
         """A prompt is never cut, because its end would be another question."""
@@ -158,12 +160,16 @@ class LanguageModel(CompiledModel):
         return ids, [row[real != 0].tolist() for row, real in zip(ids, mask)]
 
     def decoding(
-        self, prompts: Sequence[Sequence[int]], options: Options, with_text: bool = False
+        self,
+        prompts: Sequence[Sequence[int]],
+        options: Options,
+        with_text: bool = False,
+        path: Any = None,
     ) -> Decoding:
         new = options.new_tokens(max(map(len, prompts)))[1]
         check_fits(self.manifest, prompts, new, options)
         readers = [self.encoder.reader(prompt) for prompt in prompts] if with_text else []
-        return Decoding(self.engine, prompts, options, self.language.routes_by_prompt, readers)
+        return Decoding(self._on(path), prompts, options, self.language.routes_by_prompt, readers)
 
 
 def _pieces(decoding: Decoding) -> Iterator[str]:

@@ -13,7 +13,7 @@ from depthc.runtime.classifier import Classifier
 from depthc.runtime.plan import Step
 from depthc.runtime.signature import Signature
 
-FORMAT = 3
+FORMAT = 4
 
 MANIFEST_FILE = "manifest.json"
 MODEL_FILE = "model.onnx"
@@ -76,6 +76,7 @@ class Manifest:
     text: TextSettings | None = None
     language: Language | None = None
     question: Question | None = None
+    sweeps: int | None = None  # Where the path is an input, how many rising runs it may have.
     files: dict[str, int] = field(default_factory=dict)  # The CRC-32 of every other file.
 
     def write(self, folder: Path) -> Manifest:

@@ -16,6 +16,7 @@ from depthc.errors import InputError
 from depthc.runtime.engine import Engine
 from depthc.runtime.folders import copy_artifact, replacing
 from depthc.runtime.manifest import REPORT_FILE, TOKENIZER_FILE, Manifest
+from depthc.runtime.paths import OnPath, read_paths
 from depthc.runtime.plan import follow
 from depthc.runtime.signature import ROUTE_OUTPUT
 from depthc.runtime.text import Text, TextEncoder
@@ -64,18 +65,18 @@ class CompiledModel:
             (folder / TOKENIZER_FILE).read_text(encoding="utf-8"), manifest.text, manifest.signature
         )
 
-    def __call__(self, *args: Any, **inputs: Any) -> Any:
+    def __call__(self, *args: Any, path: Any = None, **inputs: Any) -> Any:
         inputs = self._by_name(args, inputs)
-        outputs = self._like(inputs, self.engine.run(self._feed(inputs)))
+        outputs = self._like(inputs, self._on(path).run(self._feed(inputs)))
         if self.manifest.signature.returns == "mapping":
             return outputs
         return outputs[0] if self.manifest.signature.returns == "tensor" else outputs[:]
 
-    def trace(self, *args: Any, **inputs: Any) -> Trace:
+    def trace(self, *args: Any, path: Any = None, **inputs: Any) -> Trace:
         """Call the model, and tell which blocks ran for each row and what they cost."""
         inputs = self._by_name(args, inputs)
         feed = self._feed(inputs)
-        results = self.engine.run(feed)
+        results = self._on(path).run(feed)
         return self._trace(feed, results, self._like(inputs, results))
 
     def generate(self, *args: Any, **options: Any) -> Any:
@@ -84,12 +85,15 @@ class CompiledModel:
             "cache. docs/language.md lists what that needs."
         )
 
-    def predict(self, texts: Sequence[Text], batch_size: int = 32) -> list[dict[str, Any]]:
+    def predict(
+        self, texts: Sequence[Text], batch_size: int = 32, *, path: Any = None
+    ) -> list[dict[str, Any]]:
         """For each text or pair of texts, its "label", "score" and "path"."""
         rows = self.encoder.encode([texts] if isinstance(texts, str) else texts)
         answers: dict[int, dict[str, Any]] = {}
+        self._on(path, per_row=False)
         for batch in self.encoder.batches(rows, batch_size):
-            trace = self.trace(**self.encoder.feed([rows[index] for index in batch]))
+            trace = self.trace(**self.encoder.feed([rows[index] for index in batch]), path=path)
             for place, index in enumerate(batch):
                 answer = self._describe(trace.outputs, place, len(rows[index].ids))
                 cut = {"truncated": True} if rows[index].truncated else {}
@@ -109,6 +113,12 @@ class CompiledModel:
                 "it text, compile a text model with processor=tokenizer."
             )
         return self._encoder
+
+    def _on(self, path: Any, per_row: bool = True) -> Any:
+        """The engine, for the caller's path if there is one."""
+        if path is None:
+            return self.engine
+        return OnPath(self.engine, read_paths(self.manifest, path, per_row=per_row))
 
     def _feed(self, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
         return self.manifest.signature.prepare(inputs)

@@ -13,6 +13,8 @@ from depthc.errors import InputError
 ROUTE_OUTPUT = "depthc_route"
 WATCH_OUTPUT = "depthc_watch_{}"
 
+PATH_INPUT = "depthc_path"  # Optional, in a model that was compiled for any path.
+
 # A language model's optional inputs, and the two ends of its cache: by slot, then "key" or "value".
 KEEP_INPUT = "logits_to_keep"
 PROMPT_ROUTE_INPUT = "depthc_prompt_route"

@@ -54,9 +54,8 @@ class Learner(nn.Module):
 
     def forward(self, batch: Batch, step: int) -> Tensor:
         """[rows, 3]: each row's loss, its work, and the share of its gates that opened."""
-        device = self.program.embed.piece.device
         feed = self.lessons.encoder.feed([self.lessons.rows[index] for index in batch.rows])
-        inputs = {name: torch.tensor(array, device=device) for name, array in feed.items()}
+        inputs = self.program.tensors(feed)
         gating = self._gating_at(step)
         run = run_relaxed(self.program, inputs, batch, gating.decide if gating else held_open)
         loss = self._loss(run.answers, batch)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +16,7 @@ from depthc.compiler import ops
 from depthc.compiler.piece import HIDDEN, Piece
 
 _FLOAT, _INT64, _BOOL = ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.BOOL
+_MOST_WRITTEN_OUT = 2  # Turns of a route. Inside a Loop, its weights would not be pre-packed.
 
 
 @dataclass(frozen=True)
@@ -85,12 +87,16 @@ def _loop(op: ops.Loop, stream: Stream) -> tuple[ir.Value, ir.Value]:
 def _route(op: ops.SpanControl, stream: Stream) -> tuple[ir.Value, ir.Value]:
     turns = stream.scope.op("ArgMax", *stream.call(op.gate, "gate"), axis=1, keepdims=0)
 
-    def turn(scope: Scope, number: ir.Value, hidden: ir.Value) -> list[ir.Value]:
+    def turn(scope: Scope, number: Any, hidden: ir.Value) -> list[ir.Value]:
         here = replace(stream, scope=scope, hidden=hidden)
         due = scope.op("Greater", turns, number)
         return [_any(scope, due), *_on_rows(here, due, lambda some: [some.through(op.body).hidden])]
 
-    (hidden,) = stream.scope.loop(op.cap, [(stream.hidden, _FLOAT)], turn)
+    hidden = stream.hidden
+    if op.cap > _MOST_WRITTEN_OUT:
+        return stream.scope.loop(op.cap, [(hidden, _FLOAT)], turn)[0], turns
+    for number in range(op.cap):
+        _, hidden = turn(stream.scope, number, hidden)
     return hidden, turns
 
 

@@ -23,13 +23,14 @@ from depthc.backends.onnx.decoder.blockwise import quantize_blockwise
 from depthc.backends.onnx.decoder.importance import channel_importance
 from depthc.backends.onnx.decoder.program import lower_decoder
 from depthc.backends.onnx.pack import pack
+from depthc.backends.onnx.path import read_path
 from depthc.backends.onnx.pieces import PieceLowering
 from depthc.backends.onnx.quantize import quantize
 from depthc.backends.onnx.rows import Batch, Rows, batch_zeros
 from depthc.backends.onnx.scope import CONTRIB, IR_VERSION, OPSET, Scope
 from depthc.compiler import ops
 from depthc.compiler.graphs import dims, results, value
-from depthc.compiler.piece import MASK
+from depthc.compiler.piece import MASK, VISITS
 from depthc.compiler.program import Program
 from depthc.runtime.manifest import MODEL_FILE, WEIGHTS_FILE
 from depthc.runtime.signature import ROUTE_OUTPUT, WATCH_OUTPUT
@@ -106,7 +107,9 @@ def _embed(program: Program, scope: Scope, pieces: PieceLowering) -> Stream:
         mask = scope.op("Cast", inputs[signature.padding.input], to=ir.DataType.BOOL)
         mask = scope.op("Not", mask) if signature.padding.value else mask
     named = dict(zip(embed.row_axes, sides, strict=True))
-    batch = Batch(named | {MASK: mask}, {**embed.row_axes, MASK: 0})
+    for read in (op for op in program.body if isinstance(op, ops.ReadPath)):
+        named[VISITS] = read_path(read, scope, scope.op("Shape", mask, end=1))
+    batch = Batch(named | {MASK: mask}, {**embed.row_axes, MASK: 0, VISITS: 0})
     if not pieces.packed:
         return Stream(pieces, scope, Rows(batch, scope), hidden)
     rows = Rows(batch.with_packing(scope), scope)

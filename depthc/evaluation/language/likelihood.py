@@ -49,7 +49,7 @@ class Scorer:
     def __call__(self, requests: Sequence[Request], description: str = "Scoring") -> list[Scored]:
         by_prompt: dict[Ids, list[int]] = {}
         for index, (prompt, continuation) in enumerate(requests):
-            self._check(len(prompt), len(continuation))
+            check_request((prompt, continuation), self.context)
             by_prompt.setdefault(tuple(prompt), []).append(index)
         found: dict[int, Scored] = {}
         for batch in track(list(_batches(requests, list(by_prompt.values()))), description):
@@ -92,14 +92,16 @@ class Scorer:
         blocks, picks = np.array(list(map(len, paths))), logits.numpy().argmax(-1)
         return Scored(tokens, chances.double().numpy(), picks, blocks, np.array(flops), route)
 
-    def _check(self, prompt: int, continuation: int) -> None:
-        if not prompt or not continuation:
-            raise InputError("A prompt, or a continuation to score, is empty.")
-        if self.context is not None and prompt + continuation - 1 > self.context:
-            raise InputError(
-                f"A prompt and its continuation have {prompt + continuation:,} tokens, past the "
-                f"model's context limit of {self.context:,}."
-            )
+
+def check_request(request: Request, context: int | None) -> None:
+    length = sum(map(len, request))
+    if not all(map(len, request)):
+        raise InputError("A prompt, or a continuation to score, is empty.")
+    if context is not None and length - 1 > context:
+        raise InputError(
+            f"A prompt and its continuation have {length:,} tokens, past the model's context "
+            f"limit of {context:,}."
+        )
 
 
 def encode_pair(encoder: TextEncoder, prompt: str, continuation: str) -> Request:

@@ -5,14 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from depthc.errors import DataError
-from depthc.evaluation.data import Columns, read_examples
-from depthc.evaluation.files import read_records
+from depthc.evaluation.data import Columns, as_records, examples_of
 from depthc.evaluation.language.answers import final_answer, same_answer
 from depthc.evaluation.language.corpus import as_requests, joined, perplexity, windows
 from depthc.evaluation.language.likelihood import Ids, Scored, Scorer, encode_pair
@@ -21,10 +19,11 @@ from depthc.evaluation.running import sample_rows
 from depthc.progress import track
 from depthc.runtime.language import LanguageModel, Prompt
 
-TASKS = ("perplexity", "choice", "letter", "answer")
+TASKS = ("perplexity", "choice", "letter", "answer", "short-answer")
 
 _WINDOW = 1024
-_SOLUTION_TOKENS = 256
+_SOLUTION_TOKENS, _SHORT_TOKENS = 256, 12
+_BOX = "\\boxed{"
 _BATCH = 16
 _INSTRUCTION = "Solve this step by step, and end with the final answer in \\boxed{}."
 
@@ -59,10 +58,10 @@ class MultipleChoice:
     by_letter: bool
 
     def prompts(self, model: LanguageModel) -> Sequence[Ids]:
-        return [model.encoder.whole(self._pairs(question)[0][0]) for question in self.rows]
+        return [model.encoder.whole(self.pairs(question)[0][0]) for question in self.rows]
 
     def run(self, model: LanguageModel) -> Result:
-        pairs = [pair for question in self.rows for pair in self._pairs(question)]
+        pairs = [pair for question in self.rows for pair in self.pairs(question)]
         scored = scorer(model)([encode_pair(model.encoder, *pair) for pair in pairs])
         sums = (one.log_probabilities.sum() for one in scored)
         scores = [np.fromiter(sums, float, len(question.choices)) for question in self.rows]
@@ -74,36 +73,42 @@ class MultipleChoice:
             figures["accuracy_by_length"] = float((fair == keys).mean())
         return Result(figures, picks, *_work(scored))
 
-    def _pairs(self, question: Question) -> list[tuple[str, str]]:
+    def pairs(self, question: Question) -> list[tuple[str, str]]:
         return question.by_letter() if self.by_letter else question.by_likelihood()
 
 
 @dataclass(frozen=True)
 class GeneratedAnswer:
     rows: list[Question]
+    short: bool  # Whether the model must answer at once, with no working.
 
     def prompts(self, model: LanguageModel) -> Sequence[Ids]:
         return [model.encode(self._prompt(model, question)).ids for question in self.rows]
 
     def run(self, model: LanguageModel) -> Result:
         prompts = [self._prompt(model, question) for question in self.rows]
-        longest, context = max(map(len, self.prompts(model))), model.manifest.signature.max_length
-        room = _SOLUTION_TOKENS if context is None else min(_SOLUTION_TOKENS, context - longest)
-        options: dict[str, Any] = {
-            "max_new_tokens": max(1, room),
-            "do_sample": False,
-            "stop_strings": "\nQuestion:",
-        }
+        options = self.options(model)
         solutions = []
         for start in track(range(0, len(prompts), _BATCH), "Generating"):
             solutions += model.predict(prompts[start : start + _BATCH], **options)
-        answers = [final_answer(solution["text"]) for solution in solutions]
+        answers = [self.read(solution["text"]) for solution in solutions]
         right = np.array(list(map(same_answer, answers, (q.answer for q in self.rows))))
         blocks = np.mean([len(path) for solution in solutions for path in solution["paths"]])
         flops = np.mean([count for solution in solutions for count in solution["flops"]])
         return Result(_accuracy(self.rows, right), np.array(answers), float(blocks), float(flops))
 
+    def options(self, model: LanguageModel) -> dict[str, Any]:
+        longest, context = max(map(len, self.prompts(model))), model.manifest.signature.max_length
+        most, stop = (_SHORT_TOKENS, "\n") if self.short else (_SOLUTION_TOKENS, "\nQuestion:")
+        room = most if context is None else min(most, context - longest)
+        return {"max_new_tokens": max(1, room), "do_sample": False, "stop_strings": stop}
+
+    def read(self, text: str) -> str:
+        return final_answer(_BOX * self.short + text)
+
     def _prompt(self, model: LanguageModel, question: Question) -> Prompt:
+        if self.short:
+            return f"Question: {question.text}\nAnswer: ${_BOX}"
         if model.language.chat_template is None:
             return f"Question: {question.text}\nAnswer:"
         return [{"role": "user", "content": f"{question.text}\n{_INSTRUCTION}"}]
@@ -113,31 +118,30 @@ Task = Perplexity | MultipleChoice | GeneratedAnswer
 
 
 def read_task(
-    path: Path,
+    data: Any,
     model: LanguageModel,
     name: str | None = None,
     limit: int | None = None,
     columns: Columns | None = None,
+    window: int = _WINDOW,
 ) -> Task:
     """Without a name, the file's fields tell. `limit` draws that many questions or windows."""
     if name not in (None, *TASKS):
         raise DataError(f"No task {name!r}; expected one of {', '.join(TASKS)}.")
-    if not (records := read_records(path)):
-        raise DataError(f"{path} is empty: it has no rows.")
+    records, source = as_records(data)
     fields = fields_of(records[0][1])
     name = name or (
         "choice" if "choices" in fields else "answer" if "answer" in fields else TASKS[0]
     )
     if name == "perplexity":
-        rows = windows(read_examples(path, columns), model.encoder, _WINDOW)
+        rows = windows(examples_of(records, source, columns), model.encoder, window)
         return Perplexity(sample_rows(rows, limit or len(rows)), model.language.routes_by_prompt)
-    questions = [read_question(record, with_choices=name != "answer") for record in records]
+    generated = name.endswith("answer")
+    questions = [read_question(record, with_choices=not generated) for record in records]
     questions = sample_rows(questions, limit or len(questions))
-    return (
-        GeneratedAnswer(questions)
-        if name == "answer"
-        else MultipleChoice(questions, name == "letter")
-    )
+    if generated:
+        return GeneratedAnswer(questions, name == "short-answer")
+    return MultipleChoice(questions, name == "letter")
 
 
 def scorer(model: LanguageModel) -> Scorer:

@@ -25,9 +25,7 @@ def least_needed(subject: Subject, rows: Sequence[Tokens], count: int) -> list[i
     """Each in turn moves the next token's distribution least, once those before it are gone."""
     drawn = [Tokens(r.ids[:_TOKENS], r.type_ids[:_TOKENS]) for r in sample_rows(rows, _ROWS)]
     with on_fitting_device(subject.plain) as program:
-        body, device = program.body, program.embed.piece.device
-        feed = subject.encoder.feed(drawn)
-        start = program.embed({name: torch.tensor(a, device=device) for name, a in feed.items()})
+        body, start = program.body, program.embed(program.tensors(subject.encoder.feed(drawn)))
 
         @functools.lru_cache(2 * len(body))
         def after(path: tuple[int, ...]) -> State:

@@ -10,12 +10,13 @@ import onnx_ir as ir
 from depthc.backends.onnx.decoder.layout import Layout
 from depthc.backends.onnx.decoder.projection import RotaryTables
 from depthc.backends.onnx.decoder.visits import Takers, Visits
+from depthc.backends.onnx.path import read_path
 from depthc.backends.onnx.pieces import PieceLowering
 from depthc.backends.onnx.scope import Scope
 from depthc.compiler import ops
 from depthc.compiler.decoder import TokenEmbed
 from depthc.compiler.graphs import dims, results
-from depthc.compiler.piece import HIDDEN, MASK, Piece
+from depthc.compiler.piece import HIDDEN, MASK, VISITS, Piece
 from depthc.compiler.program import Program
 from depthc.runtime.signature import KEEP_INPUT, PROMPT_ROUTE_INPUT, ROUTE_OUTPUT
 
@@ -45,6 +46,7 @@ class _Lowering:
         self.visits = Visits(scope, pieces, layout, named, RotaryTables(embed))
         self.staying: Takers | None = None  # After an exit, the tokens that have not left.
         self.route: list[ir.Value] = []
+        self.given: dict[str, ir.Value] = {}  # By sequence, for gates that read the caller's path.
 
         controls = [op for op in program.body if isinstance(op, ops.Control)]
         if program.routes_by_prompt:
@@ -59,6 +61,8 @@ class _Lowering:
             case ops.Parallel():
                 streams = [self.visits.visit(b, self.hidden, self.staying) for b in op.body]
                 self.hidden = self.scope.op("Mean", *streams)
+            case ops.ReadPath():
+                self.given[VISITS] = read_path(op, self.scope, self.layout.sequences)
             case ops.Leave():
                 leaves = self.scope.op("Greater", self._scores(op.gate), np.float32(op.threshold))
                 self.route.append(self._count(self._still_here(leaves)))
@@ -122,6 +126,9 @@ class _Lowering:
         """For each token, or for each sequence: by its prompt, or as an earlier call found."""
         if op.per_token:
             return from_scores(self.scope, self._scores(op.gate))
+        if self.given:
+            (scores,) = self.pieces.call(self.scope, op.gate, self.given.__getitem__, "gate")
+            return from_scores(self.scope, scores)
 
         def recall(inner: Scope) -> list[ir.Value]:
             taken = inner.op("Gather", self.prompt_route, len(self.route), axis=1)

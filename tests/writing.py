@@ -1,3 +1,5 @@
+"""Fixtures for language models."""
+
 import json
 import random
 

@@ -1,0 +1,1 @@
+"""Path search, its controls, and the routers that learn from it."""
