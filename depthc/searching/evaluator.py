@@ -12,6 +12,7 @@ import torch
 from depthc.searching.edits import Path
 from depthc.searching.prefixes import PrefixTree
 from depthc.searching.problems.problem import Answer, Problem, Walk, in_step
+from depthc.searching.products import OneDnnProducts
 
 
 class Evaluator:
@@ -25,7 +26,8 @@ class Evaluator:
         """The inputs must be of one of the problem's groups."""
         if new := {row: path for row, path in paths.items() if (row, path) not in self._answers}:
             began = time.perf_counter()
-            self._answers.update(zip(new.items(), next(self._draws(new, None)), strict=True))
+            with OneDnnProducts():
+                self._answers.update(zip(new.items(), next(self._draws(new, None)), strict=True))
             self.cost["seconds"] += time.perf_counter() - began  # type: ignore[assignment]
             self.cost["paths"] += len(new)
         return {row: self._answers[row, path] for row, path in paths.items()}

@@ -4,6 +4,7 @@ import random
 
 import numpy as np
 import pytest
+import torch
 
 import depthc
 from depthc.backends.target import Target
@@ -12,6 +13,7 @@ from depthc.fitting.subject import Subject
 from depthc.packaging import package
 from depthc.passes.pipeline import apply_policy
 from depthc.searching.evaluator import Evaluator
+from depthc.searching.products import OneDnnProducts
 from depthc.searching.reading import read_problem
 from depthc.sources import SourceModel
 from tests import decoders, models, sentiment
@@ -95,3 +97,10 @@ def test_samples_follow_the_models_own_probabilities(name, data):
     draws = evaluator.sample(paths, np.random.default_rng(0))
     hits = np.mean([next(draws)[0].value == likeliest.value for _ in range(1500)])
     assert likeliest.confidence < 0.97 and hits == pytest.approx(likeliest.confidence, abs=0.04)
+
+
+def test_large_products_give_the_same_on_another_library():
+    x, weight, bias = torch.randn(5, 1, 300), torch.randn(256, 300), torch.randn(256)
+    with OneDnnProducts():
+        found = torch.ops.aten.linear.default(x, weight, bias)
+    torch.testing.assert_close(found, x @ weight.T + bias, atol=1e-3, rtol=0)

@@ -19,7 +19,7 @@ from depthc.fitting.subject import Subject
 from depthc.searching.prefixes import Visit
 from depthc.searching.problems.problem import Walk
 
-_HEAD_ROWS = 256  # Bounds the logits' memory.
+_HEAD_ROWS = 128  # Bounds the logits' memory.
 
 
 class Scored(NamedTuple):
@@ -111,10 +111,13 @@ class Tokens:
         read, which = torch.tensor(places, device=hidden.device).unique(return_inverse=True)
         tokens, found = which.new_tensor(wanted), hidden.new_empty(3, len(wanted))
         for start in range(0, len(read), _HEAD_ROWS):
-            logs = self.logits(hidden[read[start : start + _HEAD_ROWS]]).log_softmax(-1)
+            logits = self.logits(hidden[read[start : start + _HEAD_ROWS]])
             here = (which >= start) & (which < start + _HEAD_ROWS)
-            rows, (best, picks) = which[here] - start, logs.max(-1)
-            found[:, here] = torch.stack([logs[rows, tokens[here]], picks[rows], best[rows]])
+            rows, (best, picks) = which[here] - start, logits.max(-1)
+            behind = logits[rows, tokens[here]] - best[rows]
+            # In place, because a fresh array of this size takes longer than the sum does.
+            total = logits.sub_(best[:, None]).exp_().sum(-1).log()[rows]
+            found[:, here] = torch.stack([behind - total, picks[rows], -total])
         parts = iter(found.cpu().split([len(ids) for own in requests for _, ids in own], dim=1))
         return [[Scored(*next(parts).double().numpy()) for _ in own] for own in requests]
 
