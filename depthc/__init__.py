@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from depthc.api import export as export
     from depthc.api import search as search
     from depthc.api import train as train
+    from depthc.backends.staged.shapes import Shapes as Shapes
     from depthc.errors import DepthcError as DepthcError
     from depthc.fitting.budget import Budget as Budget
     from depthc.policies.gates import Certainty as Certainty
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
 _NAMES = {
     "api": ["compile", "export", "search", "train"],
     "prompted": ["Prompted"],
+    "backends.staged.shapes": ["Shapes"],
     "errors": ["DepthcError"],
     "fitting.budget": ["Budget"],
     "policies.gates": [

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from depthc.backends.staged.shapes import Shapes
 from depthc.backends.target import Target
 from depthc.errors import ArtifactError, CaptureError, PolicyError, SearchError, TrainingError
 from depthc.evaluation.data import Columns, read_examples
@@ -48,6 +49,8 @@ def compile(
     precision: str = "fp32",
     stack: str | None = None,
     threads: int | None = None,
+    shapes: Shapes | None = None,
+    device: str | torch.device = "cpu",
 ) -> CompiledModel:
     """Compile a model to spend depth as the policy says. The model is left as it was.
 
@@ -57,12 +60,15 @@ def compile(
             rules, a chain's text or a policy file. None keeps every block.
         example_inputs: A dict of tensors, batch first. Made for you for a transformers model.
         processor: The model's tokenizer. It is stored, so that the artifact takes text.
-        target: "onnxruntime", or "torch" for the interpreter.
-        precision: "fp32", or on ONNX Runtime "int8", and "int4" for a language model.
+        target: "onnxruntime", "tensorrt", "jetson-xavier-nx" or "torch".
+        precision: "fp32"; "int8" but on torch; "fp16" on a GPU; "int4" for a language model on
+            ONNX Runtime.
         stack: The path of the list of blocks, when the model has several.
         threads: For ONNX Runtime; by default, one for each core.
+        shapes: On a GPU, the sizes to build engines for.
+        device: For torch: "cpu" runs the interpreter, and "cuda" runs stages as CUDA graphs.
     """
-    wanted = Target(target, precision, threads)
+    wanted = Target(target, precision, threads, shapes, str(device))
     budget = policy if isinstance(policy, Budget) else None
     given = budget.earlier if budget else Policy.of(policy)
     source = SourceModel.of(model, processor, needs_text=budget is not None)
@@ -70,8 +76,7 @@ def compile(
     if budget and not source.is_causal:
         budget.check_labels()
     with working("Capturing the model"):
-        program = source.capture(example_inputs, stack)
-    wanted.check(program)
+        program = wanted.admit(source.capture(example_inputs, stack))
     if budget:
         fitter = fit_language if program.origin.generates else fit
         fitted = fitter(budget, Subject.of(source, program, "Budget"), wanted)
@@ -122,8 +127,7 @@ def train(
     held_out = None if holdout is None else read_examples(holdout, columns, "holdout")
     source = SourceModel.of(model, processor, needs_text=True)
     with working("Capturing the model"):
-        subject = Subject.of(source, source.capture(None, stack), "train")
-    wanted.check(subject.captured)
+        subject = Subject.of(source, wanted.admit(source.capture(None, stack)), "train")
     checkpoints = checkpoints or Checkpoints()
     kind = LanguageTraining if subject.captured.origin.generates else Training
     fitted = kind.of(subject, examples, held_out, settings, given, checkpoints).run(wanted)
@@ -167,8 +171,7 @@ def search(
         check_folder(folder)
     source = SourceModel.of(model, processor, needs_text=True)
     with working("Capturing the model"):
-        subject = Subject.of(source, source.capture(None, stack), "search")
-    target.check(subject.captured)
+        subject = Subject.of(source, target.admit(source.capture(None, stack)), "search")
     problem, own = read_problem(subject, data, holdout, task, Columns(text_columns, label_column))
     return run_search(problem, Division.of(problem, own, limit), chosen, target, folder)
 

@@ -60,7 +60,10 @@ def package(
 
 def _add_onnx_model(build: Build, manifest: Manifest, folder: Path) -> None:
     """An artifact opens without torch, so a model compiled for torch is lowered when saved."""
-    lowered = replace(build.target, name="onnxruntime").build(build.program)
+    name = "tensorrt" if build.target.is_staged else "onnxruntime"
+    lowered = replace(build.target, name=name, device="cpu", engine="onnxruntime").build(
+        build.program
+    )
     for file in lowered.scratch.path.iterdir():
         shutil.copyfile(file, folder / file.name)
     plan = lowered.target.plan(build.program)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import re
 import shutil
 import tempfile
 import weakref
@@ -9,21 +11,39 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from depthc.backends.onnx.lower import packs, write_model
+from depthc.backends.onnx.portable.stages import JETSON, write_stages
+from depthc.backends.staged.shapes import Shapes
+from depthc.backends.staged.torch import staged_on_torch
 from depthc.backends.torch import TorchEngine
 from depthc.compiler.capture import other_shape
 from depthc.compiler.flops import plan_of
 from depthc.compiler.program import Program
 from depthc.errors import BackendError
+from depthc.progress import say
 from depthc.runtime.engine import Engine, OnnxRuntimeEngine, check_threads
 from depthc.runtime.manifest import MODEL_FILE
 from depthc.runtime.plan import Step
 from depthc.runtime.signature import ROUTE_OUTPUT, Signature
+from depthc.runtime.staged.building import import_tensorrt
+from depthc.runtime.staged.cuda import Gpu
+from depthc.runtime.staged.dispatcher import Dispatcher
+from depthc.runtime.staged.onnxruntime import OnnxRuntimeStages
+from depthc.runtime.staged.tensorrt import TensorRtStages
 
 Arrays = dict[str, np.ndarray]
 
-PRECISIONS = {"onnxruntime": ("fp32", "int8", "int4"), "torch": ("fp32",)}
+_TOLERANCES = {"fp32": 0.01, "fp16": 0.1}  # As shares of the largest output.
+
+_ON_TENSORRT = ("fp32", "fp16", "int8")
+PRECISIONS = {
+    "onnxruntime": ("fp32", "int8", "int4"),
+    "torch": ("fp32", "fp16"),
+    "tensorrt": _ON_TENSORRT,
+    JETSON: _ON_TENSORRT,
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +51,9 @@ class Target:
     name: str = "onnxruntime"
     precision: str = "fp32"
     threads: int | None = None
+    shapes: Shapes | None = None
+    device: str = "cpu"  # For torch.
+    engine: str | None = None  # For TensorRT's targets; by default, TensorRT where it can run.
 
     def __post_init__(self) -> None:
         if self.name not in PRECISIONS:
@@ -41,28 +64,76 @@ class Target:
                 f"{' or '.join(PRECISIONS[self.name])}."
             )
         check_threads(self.threads)
+        self._check_device()
+        if self.shapes is not None and not (self.is_staged and isinstance(self.shapes, Shapes)):
+            raise BackendError("Shapes are a depthc.Shapes, for TensorRT and for torch on a GPU.")
 
-    def check(self, program: Program) -> None:
-        if self.precision == "int4" and not program.origin.generates:
+    @property
+    def is_staged(self) -> bool:
+        return self.name in ("tensorrt", JETSON) or self.device != "cpu"
+
+    def admit(self, captured: Program) -> Program:
+        """Within the target's limits."""
+        generates = captured.origin.generates
+        if self.precision == "int4" and not generates:
             raise BackendError("int4 is for language models that generate. Use int8.")
+        if self.precision == "int8" and generates and self.is_staged:
+            raise BackendError(
+                "TensorRT's int8 has one scale for a token, which loses a language model's small "
+                "channels. Use fp16."
+            )
+        return (self.shapes or Shapes()).limit(captured) if self.is_staged else captured
 
     def plan(self, program: Program) -> list[Step]:
         return plan_of(program, packed=self.name == "onnxruntime" and packs(program))
 
     def build(self, program: Program) -> Build:
-        self.check(program)
-        if self.name == "torch":
-            return Build(self, program, TorchEngine(program), Scratch())
         scratch = Scratch()
+        if self.name == "torch" and not self.is_staged:
+            return Build(self, program, TorchEngine(program), scratch)
         try:
-            write_model(program, scratch.path, self.precision)
+            engine = self._engine(program, scratch.path)
         except OSError as error:
             raise BackendError(
                 f"Cannot write the model to {scratch.path}: {error}. TMPDIR chooses the place."
             ) from error
-        engine = OnnxRuntimeEngine(scratch.path / MODEL_FILE, self.threads)
-        _check_against_interpreter(program, engine, exact=self.precision == "fp32")
+        _check_against_interpreter(program, engine, self.precision)
         return Build(self, program, engine, scratch)
+
+    def _engine(self, program: Program, folder: Path) -> Engine:
+        shapes = self.shapes or Shapes()
+        if self.name == "torch":
+            return staged_on_torch(program, self.precision, shapes, self.device)
+        if not self.is_staged:
+            write_model(program, folder, self.precision)
+            return OnnxRuntimeEngine(folder / MODEL_FILE, self.threads)
+        schedule = write_stages(program, folder, self.name, self.precision, shapes)
+        if self.engine != "onnxruntime" and _has_tensorrt():
+            return Dispatcher(TensorRtStages(folder, schedule), schedule, program.signature)
+        stages = OnnxRuntimeStages(folder, schedule, self.threads)
+        return Dispatcher(stages, schedule, program.signature)
+
+    def _check_device(self) -> None:
+        if self.device == "cpu":
+            if self.name == "torch" and self.precision == "fp16":
+                raise BackendError("On torch, fp16 needs a GPU: pass device='cuda'.")
+        elif self.name != "torch" or not re.fullmatch(r"cuda(:\d+)?", self.device):
+            raise BackendError(
+                f"The device {self.device!r} must be cpu or cuda, for the target torch."
+            )
+        elif (torch.device(self.device).index or 0) >= torch.cuda.device_count():
+            raise BackendError(f"torch finds no GPU {self.device!r} here. Leave out the device.")
+
+
+@functools.cache
+def _has_tensorrt() -> bool:
+    try:
+        Gpu()
+        import_tensorrt()
+    except BackendError as error:
+        say(f"{error} So the artifact is checked, and run here, by ONNX Runtime on the CPU.")
+        return False
+    return True
 
 
 class Scratch:
@@ -81,19 +152,26 @@ class Build:
     scratch: Scratch  # Holds the target's files.
 
 
-def _check_against_interpreter(program: Program, engine: Engine, *, exact: bool) -> None:
-    """Run a padded batch, and a shape that was never traced. Only fp32 is held to the numbers."""
+def _check_against_interpreter(program: Program, engine: Engine, precision: str) -> None:
+    """Run a padded batch, and a shape that was never traced. int8 and int4 need only run."""
     for inputs in (program.origin.example, other_shape(program)):
         feed = {name: tensor.numpy() for name, tensor in inputs.items()}
         found = engine.run(feed)
-        if exact and not _agree(program.signature, feed, found, TorchEngine(program).run(feed)):
+        if precision not in _TOLERANCES:
+            continue
+        if not _agree(
+            program.signature, feed, found, TorchEngine(program).run(feed), _TOLERANCES[precision]
+        ):
+            remedy = "target='torch' runs any model" if precision == "fp32" else "Use fp32"
             raise BackendError(
-                "ONNX Runtime and the interpreter disagree on this model, so it was not "
-                "compiled. target='torch' runs any model."
+                f"The engine in {precision} and the interpreter disagree on this model, so it was "
+                f"not compiled. {remedy}."
             )
 
 
-def _agree(signature: Signature, feed: Arrays, found: Arrays, expected: Arrays) -> bool:
+def _agree(
+    signature: Signature, feed: Arrays, found: Arrays, expected: Arrays, share: float
+) -> bool:
     if not np.array_equal(found.get(ROUTE_OUTPUT, 0), expected.get(ROUTE_OUTPUT, 0)):
         return True  # A gate's score can lie within rounding of its threshold.
     for name in signature.outputs:
@@ -101,7 +179,7 @@ def _agree(signature: Signature, feed: Arrays, found: Arrays, expected: Arrays) 
         if signature.padding and name in signature.per_token_outputs:
             real = feed[signature.padding.input] != signature.padding.value
             ours, theirs = ours[real], theirs[real]
-        tolerance = 1e-2 * float(np.abs(np.nan_to_num(theirs)).max()) + 1e-5
+        tolerance = share * float(np.abs(np.nan_to_num(theirs)).max()) + 1e-5
         if not np.allclose(ours, theirs, rtol=0, atol=tolerance, equal_nan=True):
             return False
     return True

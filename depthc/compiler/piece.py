@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from depthc.compiler.graphs import placeholders, results
+from depthc.compiler.graphs import placeholders, results, value
 
 # The names under which a piece asks for the residual stream and for its padding mask.
 HIDDEN = "hidden"
@@ -29,6 +29,10 @@ class Piece(fx.GraphModule):
         """The residual stream that the piece reads, or else its first result."""
         inputs = dict(zip(self.input_names, placeholders(self.graph), strict=True))
         return inputs.get(HIDDEN, results(self.graph)[0])
+
+    @property
+    def result_types(self) -> list[torch.dtype]:
+        return [value(node).dtype for node in results(self.graph)]
 
     @property
     def weights(self) -> dict[str, torch.Tensor]:

@@ -5,19 +5,73 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from depthc.runtime.engine import OnnxRuntimeEngine
+from depthc.errors import ArtifactError, BackendError, summary_of
+from depthc.runtime.engine import Engine, OnnxRuntimeEngine
 from depthc.runtime.language import LanguageModel
 from depthc.runtime.manifest import MODEL_FILE, Manifest
 from depthc.runtime.model import CompiledModel
+from depthc.runtime.staged.dispatcher import Dispatcher
+from depthc.runtime.staged.onnxruntime import OnnxRuntimeStages
+from depthc.runtime.staged.schedule import SCHEDULE_FILE, Schedule, Stages
+from depthc.runtime.staged.tensorrt import TensorRtStages
+
+ENGINES = ("tensorrt", "onnxruntime")
 
 
-def load(path: str | os.PathLike[str], *, threads: int | None = None) -> CompiledModel:
-    """Open an artifact. This needs no torch, and runs no code from the folder."""
-    folder = Path(path)
-    manifest = Manifest.read(folder)
-    manifest.check_files(folder)
-    engine = OnnxRuntimeEngine(folder / MODEL_FILE, threads)
-    return model_class(manifest)(manifest, engine, folder.resolve())
+def load(
+    path: str | os.PathLike[str],
+    *,
+    threads: int | None = None,
+    engine: str | None = None,
+    lowering: str = "staged",
+) -> CompiledModel:
+    """Open an artifact. This needs no torch, and runs no code from the folder.
+
+    Args:
+        engine: "onnxruntime" runs an artifact for TensorRT on the CPU.
+        lowering: For such an artifact, "single" sends one row through one engine with If and Loop.
+    """
+    folder = Path(path).resolve()
+    manifest = Manifest.read(Path(path))
+    manifest.check_files(Path(path))
+    return model_class(manifest)(
+        manifest, _open(folder, manifest, threads, engine, lowering), folder
+    )
+
+
+def _open(
+    folder: Path, manifest: Manifest, threads: int | None, engine: str | None, lowering: str
+) -> Engine:
+    is_staged = SCHEDULE_FILE in manifest.files
+    if engine not in (None, *ENGINES[not is_staged :]) or not (is_staged or lowering == "staged"):
+        raise BackendError(
+            f"An artifact for {manifest.target} cannot take the engine {engine!r} with the "
+            f"lowering {lowering!r}. The engines are {' and '.join(ENGINES)}; only the targets "
+            "tensorrt and jetson-xavier-nx have both, and a choice of lowering."
+        )
+    if not is_staged:
+        return OnnxRuntimeEngine(folder / MODEL_FILE, threads)
+    try:
+        schedule = Schedule.read(folder)
+        if not all(stage.file in manifest.files for stage in schedule.stages):
+            raise ValueError("it names a file that is not the artifact's")
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise ArtifactError(
+            f"{folder / SCHEDULE_FILE} is damaged ({summary_of(error)})."
+        ) from error
+    stages: Stages
+    try:
+        stages = (
+            OnnxRuntimeStages(folder, schedule, threads)
+            if engine == "onnxruntime"
+            else TensorRtStages(folder, schedule)
+        )
+    except BackendError as error:
+        raise BackendError(
+            f"{error} To run this artifact on the CPU, pass engine='onnxruntime' "
+            "(--engine onnxruntime)."
+        ) from error
+    return Dispatcher(stages, schedule, manifest.signature, lowering)
 
 
 def model_class(manifest: Manifest) -> type[CompiledModel]:

@@ -61,9 +61,6 @@ class CompiledModel:
         self.program: Any = program or manifest.program  # A loaded model has its text only.
         self.report = json.loads((folder / REPORT_FILE).read_bytes())
         self._write = write or functools.partial(copy_artifact, manifest, folder)
-        self._encoder = manifest.text and TextEncoder(
-            (folder / TOKENIZER_FILE).read_text(encoding="utf-8"), manifest.text, manifest.signature
-        )
 
     def __call__(self, *args: Any, path: Any = None, **inputs: Any) -> Any:
         inputs = self._by_name(args, inputs)
@@ -105,14 +102,15 @@ class CompiledModel:
         with replacing(Path(path)) as staged:
             self._write(staged)
 
-    @property
+    @functools.cached_property
     def encoder(self) -> TextEncoder:
-        if not self._encoder:
+        if self.manifest.text is None:
             raise InputError(
                 "This model was compiled without a tokenizer, so it takes tensors only. To give "
                 "it text, compile a text model with processor=tokenizer."
             )
-        return self._encoder
+        tokenizer = (self.folder / TOKENIZER_FILE).read_text(encoding="utf-8")
+        return TextEncoder(tokenizer, self.manifest.text, self.manifest.signature)
 
     def _on(self, path: Any, per_row: bool = True) -> Any:
         """The engine, for the caller's path if there is one."""
@@ -149,6 +147,10 @@ class CompiledModel:
 
 
 def converter(given: Iterable[Any]) -> Callable[[np.ndarray], Any]:
-    """A caller who passes torch tensors gets them back, and has imported torch already."""
-    gave_torch = any(hasattr(item, "detach") for item in given)
-    return sys.modules["torch"].from_numpy if gave_torch else np.asarray
+    """A caller who passes torch tensors gets them back, on their device, and has torch imported."""
+    device = next((item.device for item in given if hasattr(item, "detach")), None)
+    return (
+        np.asarray
+        if device is None
+        else functools.partial(sys.modules["torch"].as_tensor, device=device)
+    )

@@ -8,8 +8,6 @@ from functools import cached_property
 from typing import Any, Callable, Sequence, Tuple, Union
 
 import numpy as np
-from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
 from depthc.errors import InputError
 from depthc.runtime.manifest import TextSettings
@@ -39,6 +37,8 @@ class Tokens:
 
 class TextEncoder:
     def __init__(self, tokenizer_json: str, settings: TextSettings, signature: Signature) -> None:
+        from tokenizers import Tokenizer  # A board that is given tensors can do without it.
+
         self.tokenizer_json = tokenizer_json
         self.settings = settings
         self.signature = signature
@@ -74,12 +74,14 @@ class TextEncoder:
 
     @cached_property
     def _uncut(self) -> Any:
-        tokenizer = Tokenizer.from_str(self._tokenizer.to_str())
+        tokenizer = self._tokenizer.from_str(self._tokenizer.to_str())
         tokenizer.no_truncation()
         return tokenizer
 
     def reader(self, prompt: Sequence[int]) -> Callable[[int], str]:
         """Gives the text that each next token adds. A character may take several tokens."""
+        from tokenizers.decoders import DecodeStream
+
         stream = DecodeStream(list(prompt[-_READER_CONTEXT:]), skip_special_tokens=True)
         return lambda token: stream.step(self._tokenizer, token) or ""
 

@@ -58,7 +58,7 @@ _LOGIC = {"__and__": "And", "bitwise_and": "And", "__or__": "Or", "bitwise_or": 
 
 @_translates(*_UNARY, "relu")
 def _unary(c: Call) -> Any:
-    fits = c.dtype == torch.float32 or op_name(c.node) in ("abs", "neg", "sign")
+    fits = c.dtype in (torch.float32, torch.float16) or op_name(c.node) in ("abs", "neg", "sign")
     return c.op(op_name(c.node).capitalize(), *c.operands("self")) if fits else None
 
 
@@ -286,7 +286,7 @@ def _filled(c: Call) -> Any:
 
 # Products and reductions.
 
-_REDUCTIONS = {"sum": "ReduceSum", "mean": "ReduceMean", "amax": "ReduceMax", "amin": "ReduceMin"}
+REDUCTIONS = {"sum": "ReduceSum", "mean": "ReduceMean", "amax": "ReduceMax", "amin": "ReduceMin"}
 
 
 @_translates("matmul", "bmm", "mm")
@@ -294,10 +294,10 @@ def _matmul(c: Call) -> Any:
     return c.op("MatMul", *(c[name] for name in c.given))
 
 
-@_translates(*_REDUCTIONS)
+@_translates(*REDUCTIONS)
 def _reduce(c: Call) -> Any:
     axes, keep = np.array(c.given.get("dim") or [], np.int64), int(c.given.get("keepdim", 0))
-    return c.op(_REDUCTIONS[op_name(c.node)], *c.operands("self"), axes, keepdims=keep)
+    return c.op(REDUCTIONS[op_name(c.node)], *c.operands("self"), axes, keepdims=keep)
 
 
 @_translates("argmax")
@@ -350,6 +350,6 @@ def _layer_norm(c: Call) -> Any:
     shape = c["normalized_shape"]
     if not all(isinstance(size, int) for size in shape):
         return None
-    scale = np.ones(shape, np.float32) if c["weight"] is None else c["weight"]
+    scale = torch.ones(shape, dtype=c.dtype).numpy() if c["weight"] is None else c["weight"]
     inputs = c["input"], scale, c["bias"]
     return c.op("LayerNormalization", *inputs, axis=-len(shape), epsilon=float(c["eps"]))

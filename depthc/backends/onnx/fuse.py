@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import fx
 
+from depthc.backends.linears import collapse_linears
 from depthc.backends.onnx import kernels
 from depthc.backends.onnx.pack import LAYOUT, pack, packed_attention, unpack
 from depthc.backends.onnx.patterns import after_join, before_split, operands
@@ -30,8 +31,8 @@ from depthc.compiler.graphs import (
 )
 
 
-def fuse(graph: fx.Graph) -> None:
-    for rewrites in ({"linear": _collapse_linears}, _FUSIONS):
+def fuse(graph: fx.Graph, fusions: Fusions) -> None:
+    for rewrites in ({"linear": collapse_linears}, fusions):
         constants = constant_nodes(graph)
         for node in list(graph.nodes):
             if node not in constants and op_name(node) in rewrites:
@@ -122,21 +123,11 @@ def _split_experts(graph: fx.Graph, node: fx.Node) -> None:
     replace_node(node, graph.call_function(kernels.join_rows, tuple(products)))
 
 
-def _collapse_linears(graph: fx.Graph, node: fx.Node) -> None:
-    """One score from a linear map of a linear map, as a SemanticGate has, is one dot product."""
-    outer = arguments(node)
-    if dims(node)[-1] != 1 or op_name(outer["input"]) != "linear":
-        return
-    inner = arguments(outer["input"])
-    if inner["bias"] is not None:
-        weight = emit(graph, aten.matmul.default, outer["weight"], inner["weight"])
-        bias = emit(graph, aten.linear.default, inner["bias"], outer["weight"], outer["bias"])
-        node.args, node.kwargs = (inner["input"], weight, bias), {}
+Fusions = Mapping[str, Callable[[fx.Graph, fx.Node], None]]
 
-
-_FUSIONS: dict[str, Callable[[fx.Graph, fx.Node], None]] = {
-    "linear": _split_linear,
-    "addmm": _split_addmm,
+PLAIN_PRODUCTS: Fusions = {"linear": _split_linear, "addmm": _split_addmm}
+FUSIONS: Fusions = {
+    **PLAIN_PRODUCTS,
     "gelu": _fuse_gelu,
     "mul": _fuse_rms_norm,
     **dict.fromkeys(EXPERT_PRODUCTS, _split_experts),

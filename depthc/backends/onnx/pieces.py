@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import onnx_ir as ir
 import torch
 from torch import SymInt, fx
 
-from depthc.backends.onnx.aten import TRANSLATIONS
+from depthc.backends.constants import Constants
+from depthc.backends.onnx.aten import TRANSLATIONS, Translation
 from depthc.backends.onnx.call import Call
-from depthc.backends.onnx.constants import Constants
 from depthc.backends.onnx.exporter import export_node
-from depthc.backends.onnx.fuse import fuse
+from depthc.backends.onnx.fuse import FUSIONS, Fusions, fuse
 from depthc.backends.onnx.kernels import KERNELS
 from depthc.backends.onnx.pack import packed_graph
 from depthc.backends.onnx.scope import Scope
@@ -35,7 +35,16 @@ _SIZE_ARITHMETIC: dict[Any, str] = {
 
 
 class PieceLowering:
-    def __init__(self, *, packed: bool, quantize: Callable[[fx.Graph], int] | None) -> None:
+    def __init__(
+        self,
+        *,
+        packed: bool,
+        quantize: Callable[[fx.Graph], int] | None,
+        fusions: Fusions = FUSIONS,
+        translations: Mapping[str, Translation] = TRANSLATIONS,
+    ) -> None:
+        self.fusions = fusions
+        self.translations = translations
         self.packed = packed
         self.quantize = quantize
         self._constants = Constants()
@@ -64,7 +73,9 @@ class PieceLowering:
                     values[node] = self._constants.evaluate(node, piece)
             elif node.op == "call_function":
                 try:
-                    values[node] = _translate(scope.labelled(label), node, values)
+                    values[node] = _translate(
+                        scope.labelled(label), node, values, self.translations
+                    )
                 except BackendError as error:
                     raise BackendError(f"In {label}: {error}") from error
         return [scope.value(values[node]) for node in results(graph)]
@@ -74,14 +85,16 @@ class PieceLowering:
             graph = packed_graph(piece, gives_stream=is_block)
         else:
             graph = piece.copy_graph()
-        fuse(graph)
+        fuse(graph, self.fusions)
         # Gates and heads stay in float: they cost little, and their errors change answers.
         if self.quantize and is_block and not self.quantize(graph):
             raise BackendError("Only linear layers are quantized, and a block has none. Use fp32.")
         return graph
 
 
-def _translate(scope: Scope, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+def _translate(
+    scope: Scope, node: fx.Node, values: dict[fx.Node, Any], translations: Mapping[str, Translation]
+) -> Any:
     args: Any = fx.map_arg(node.args, values.__getitem__)
     if callable(node.target) and node.target in KERNELS:
         return node.target(scope, *args, **node.kwargs)
@@ -91,6 +104,6 @@ def _translate(scope: Scope, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
         if node.target is operator.floordiv:  # Div rounds toward zero, so leave it no remainder.
             args = scope.op("Sub", args[0], scope.op("Mod", *args)), args[1]
         return scope.op(_SIZE_ARITHMETIC[node.target], *args)
-    translation = TRANSLATIONS.get(op_name(node))
+    translation = translations.get(op_name(node))
     result = translation(Call(scope, node, values)) if translation else None
     return export_node(scope, node, values) if result is None else result

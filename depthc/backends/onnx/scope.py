@@ -66,7 +66,9 @@ class Scope:
                 from_torch_dtype(data.dtype),
                 ir.Shape(data.shape),
             )
-            return self._initializer(id(data), lazy)
+            weight = self._initializer(id(data), lazy)
+            weight.meta["source"] = id(data)  # Tells that two graphs hold the same one.
+            return weight
         array = np.asarray(data)
         return self._initializer((array.dtype, array.shape, array.tobytes()), ir.tensor(array))
 
@@ -112,6 +114,7 @@ class Scope:
         cap: int,
         carried: Sequence[tuple[ir.Value, ir.DataType]],
         turn: Callable[..., Sequence[ir.Value]],
+        starts_if: Any = True,
     ) -> list[ir.Value]:
         """`turn(scope, turn number, *carried)` gives whether to go on, then the carried values."""
         body = Scope(self)
@@ -121,7 +124,7 @@ class Scope:
         body.graph.inputs.extend([number, going, *values])
         graph = body._close(lambda scope: turn(scope, number, *values))
         starts = (start for start, _ in carried)
-        return self.ops(len(carried), "Loop", cap, True, *starts, body=graph)
+        return self.ops(len(carried), "Loop", cap, starts_if, *starts, body=graph)
 
     def _close(self, build: Branch) -> ir.Graph:
         for result in build(self):
