@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from depthc.api import search as search
     from depthc.api import train as train
     from depthc.backends.staged.shapes import Shapes as Shapes
+    from depthc.bundling import bundle as bundle
     from depthc.errors import DepthcError as DepthcError
     from depthc.fitting.budget import Budget as Budget
     from depthc.policies.gates import Certainty as Certainty
@@ -48,6 +49,7 @@ _NAMES = {
     "api": ["compile", "export", "search", "train"],
     "prompted": ["Prompted"],
     "backends.staged.shapes": ["Shapes"],
+    "bundling": ["bundle"],
     "errors": ["DepthcError"],
     "fitting.budget": ["Budget"],
     "policies.gates": [

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ from depthc.policies.policy import Policy
 from depthc.progress import working
 from depthc.prompted import Prompted
 from depthc.runtime.model import CompiledModel
+from depthc.runtime.staged.dispatcher import Dispatcher
 from depthc.searching.journal import check_folder
 from depthc.searching.reading import read_problem
 from depthc.searching.result import SearchResult
@@ -70,6 +72,8 @@ def compile(
     """
     wanted = Target(target, precision, threads, shapes, str(device))
     budget = policy if isinstance(policy, Budget) else None
+    if budget and budget.costs and not wanted.is_staged:
+        raise PolicyError(f"Costs are for a GPU's targets; the target {target} is timed here.")
     given = budget.earlier if budget else Policy.of(policy)
     source = SourceModel.of(model, processor, needs_text=budget is not None)
     _check_made_for(given, source)
@@ -99,6 +103,7 @@ def train(
     precision: str = "fp32",
     stack: str | None = None,
     threads: int | None = None,
+    shapes: Shapes | None = None,
     checkpoints: Checkpoints | None = None,
     text_columns: str | Sequence[str] = (),
     label_column: str | None = None,
@@ -117,7 +122,7 @@ def train(
 
     The other arguments are as for `compile` and `Budget`.
     """
-    wanted = Target(target, precision, threads)
+    wanted = Target(target, precision, threads, shapes)
     Checks(vars(Recipe.of(settings)), TrainingError).choice("method", list(METHODS))
     if policy is not None and "method" in settings:
         raise TrainingError("Give a method, or a policy of your own to train, not both.")
@@ -203,7 +208,7 @@ def _check_made_for(policy: Policy, source: SourceModel) -> None:
 
 
 def dense_baselines(
-    fast: CompiledModel, threads: int | None
+    fast: CompiledModel, threads: int | None, engine: str | None = None
 ) -> tuple[CompiledModel, CompiledModel]:
     """The source model with every block: in `fast`'s precision, and in fp32."""
     origin = fast.manifest.source
@@ -221,11 +226,11 @@ def dense_baselines(
         )
     example = None if asked else fast.encoder.feed(fast.encoder.encode(["a short example text"]))
     with working("Building the dense model"):
-        program = apply_policy(source.capture(example, origin.stack), Policy())
-        dense = {
-            name: package(
-                Target(precision=name, threads=threads).build(program), Policy(), source, {}
-            )
-            for name in {fast.manifest.precision, "fp32"}
-        }
-    return dense[fast.manifest.precision], dense["fp32"]
+        target = Target(fast.manifest.target, fast.manifest.precision, threads, engine=engine)
+        if isinstance(fast.engine, Dispatcher):
+            target = replace(target, shapes=Shapes.of(fast.engine.schedule))
+        program = apply_policy(target.admit(source.capture(example, origin.stack)), Policy())
+        dense = package(target.build(program), Policy(), source, {})
+        if target.precision == "fp32":
+            return dense, dense
+        return dense, package(Target(threads=threads).build(program), Policy(), source, {})

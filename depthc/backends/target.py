@@ -72,6 +72,12 @@ class Target:
     def is_staged(self) -> bool:
         return self.name in ("tensorrt", JETSON) or self.device != "cpu"
 
+    @property
+    def has_its_gpu(self) -> bool:
+        if self.name == "torch" or not self.is_staged:
+            return self.is_staged
+        return self.engine != "onnxruntime" and _has_tensorrt()
+
     def admit(self, captured: Program) -> Program:
         """Within the target's limits."""
         generates = captured.origin.generates
@@ -108,7 +114,7 @@ class Target:
             write_model(program, folder, self.precision)
             return OnnxRuntimeEngine(folder / MODEL_FILE, self.threads)
         schedule = write_stages(program, folder, self.name, self.precision, shapes)
-        if self.engine != "onnxruntime" and _has_tensorrt():
+        if self.has_its_gpu:
             return Dispatcher(TensorRtStages(folder, schedule), schedule, program.signature)
         stages = OnnxRuntimeStages(folder, schedule, self.threads)
         return Dispatcher(stages, schedule, program.signature)

@@ -84,6 +84,8 @@ def show_bench(results: Mapping[str, Any]) -> None:
         batch = f"batch {timing['batch_size']}"
         add(f"{batch} p50, ms", timing, lambda t: spread_text(t["p50_ms"]))
         add(f"{batch} p95, ms", timing, lambda t: spread_text(t["p95_ms"]))
+        if "single" in timing:
+            table.add_row(f"{batch} p50 in one engine, ms", spread_text(timing["single"]["p50_ms"]))
         gain = f"{timing['speedup']['median']:.2f}x"
         add(f"{batch} rows/s", timing, lambda t: spread_text(t["rows_per_second"]), gain)
     show_table(table)
@@ -109,6 +111,7 @@ def _show_bench_notes(results: Mapping[str, Any]) -> None:
 
 def machine_text(machine: Mapping[str, Any]) -> str:
     return (
+        f"{machine['engine'] + '. ' if machine['engine'] else ''}"
         f"{machine['cpu']}, {machine['threads'] or machine['cores']} threads. "
         "Times are the median round's, with the range over rounds."
     )

@@ -13,7 +13,7 @@ import typer
 from typer import Argument, Option
 
 from depthc.cli import language, making, searching
-from depthc.cli.options import Artifact, LabelColumn, Stack, Task, TextColumns, Threads
+from depthc.cli.options import Artifact, Engine, LabelColumn, Stack, Task, TextColumns, Threads
 from depthc.errors import DepthcError
 
 app = typer.Typer(
@@ -26,6 +26,7 @@ app = typer.Typer(
 app.command("compile")(making.compile_command)
 app.command("train")(making.train_command)
 app.command("search")(searching.search_command)
+app.command("bundle")(making.bundle_command)
 app.command("export")(making.export_command)
 
 _RUN_WINDOW = 512  # Rows that are sorted into batches, and printed, together.
@@ -45,6 +46,10 @@ def run_command(
         str | None, Option(help="A chain, for an artifact made with --any-path.")
     ] = None,
     threads: Threads = None,
+    engine: Engine = None,
+    lowering: Annotated[
+        str, Option(help="For TensorRT: staged, or single for one row.")
+    ] = "staged",
     text_columns: TextColumns = None,
     label_column: LabelColumn = None,
     chat: Annotated[
@@ -79,7 +84,7 @@ def run_command(
     if (data is None) == (not texts):
         raise DepthcError("Give the texts as arguments, or a file as --data: one of the two.")
     examples = read_examples(data or texts, Columns(text_columns or (), label_column))
-    fast = load(artifact, threads=threads)
+    fast = load(artifact, threads=threads, engine=engine, lowering=lowering)
     if isinstance(fast, LanguageModel):
         prompts = language.as_prompts([example.text for example in examples], chat, system)
         language.run(fast, prompts, batch_size, stream, options | {"path": path})
@@ -122,6 +127,7 @@ def bench_command(
     ] = None,
     rounds: Annotated[int, Option(min=1, help="Times to repeat the timing.")] = 3,
     threads: Threads = None,
+    engine: Engine = None,
     text_columns: TextColumns = None,
     label_column: LabelColumn = None,
 ) -> None:
@@ -130,7 +136,10 @@ def bench_command(
     from depthc.runtime.language import LanguageModel
     from depthc.runtime.loader import load
 
-    columns, fast = Columns(text_columns or (), label_column), load(artifact, threads=threads)
+    columns, fast = (
+        Columns(text_columns or (), label_column),
+        load(artifact, threads=threads, engine=engine),
+    )
 
     from depthc import api
     from depthc.cli import display
@@ -140,18 +149,18 @@ def bench_command(
 
     bench: Bench | LanguageBench
     if isinstance(fast, LanguageModel):
-        timing = Load(batch_sizes or (1, 8), timed_rows or 8, rounds, threads)
+        timing = Load(batch_sizes or (1, 8), timed_rows or 8, rounds, threads, engine)
         bench = LanguageBench(fast, read_task(data, fast, task, limit, columns), timing)
     elif task is None and limit is None:
-        timing = Load(batch_sizes or (1, 32), timed_rows or 256, rounds, threads)
+        timing = Load(batch_sizes or (1, 32), timed_rows or 256, rounds, threads, engine)
         bench = Bench(fast, read_examples(data, columns), timing)
     else:
         raise DepthcError(f"--task and --limit are for language models, and {artifact} is not one.")
     if baseline is None:
-        dense, original = api.dense_baselines(fast, threads)
+        dense, original = api.dense_baselines(fast, threads, engine)
     else:
-        dense = original = load(baseline, threads=threads)
-    results = bench.against(dense, original)
+        dense = original = load(baseline, threads=threads, engine=engine)
+    results = {"artifact": fast.manifest.identity, **bench.against(dense, original)}
     if as_json:
         print(json.dumps(results, indent=1))
     else:

@@ -55,8 +55,15 @@ def compile_command(
     batch_size: Annotated[
         int | None, Option(min=1, help="The batch size to be faster at.", show_default="1")
     ] = None,
+    costs: Annotated[
+        Path | None,
+        Option(help="A benchmark's JSON from the GPU, so that only gates that pay stay."),
+    ] = None,
     precision: options.Precision = "fp32",
     target: options.Target = "onnxruntime",
+    max_batch: options.MaxBatch = None,
+    max_length: options.MaxLength = None,
+    usual_length: options.UsualLength = None,
     threads: options.Threads = None,
     stack: options.Stack = None,
     text_columns: options.TextColumns = None,
@@ -68,6 +75,7 @@ def compile_command(
     """Fit gates to --data, or apply a --policy, and write an ONNX artifact."""
     from depthc.runtime.folders import check_replaceable
 
+    for_a_gpu = target not in ("onnxruntime", "torch")
     fitting = given(
         holdout=holdout,
         tune=tune or None,
@@ -76,14 +84,15 @@ def compile_command(
         max_drop=max_drop,
         metric=metric,
         confidence=confidence,
-        batch_size=batch_size,
+        batch_size=batch_size if data or not for_a_gpu else None,
+        costs=costs,
         text_columns=text_columns,
         label_column=label_column,
     )
     if len(given(data=data, policy=policy, any_path=any_path)) > 1:
         raise DepthcError("Give --data to fit a policy, or --policy or --any-path, not both.")
     if data is None and fitting:
-        option = next(iter(fitting)).replace("_", "-").removesuffix("s")
+        option = next(iter(fitting)).replace("_", "-").replace("columns", "column")
         raise DepthcError(f"--{option} applies to fitting, which needs --data.")
     if min_agreement is not None and max_drop is not None:
         raise DepthcError("Give --min-agreement or --max-drop, not both.")
@@ -100,7 +109,10 @@ def compile_command(
             chosen = AnyPath(any_path)
         if data is not None:
             chosen = api.Budget(data, checkpoints=checkpoints, **fitting)
-        built = given(target=target, precision=precision, stack=stack, threads=threads)
+        shapes = _shapes(max_batch, max_length, usual_length, batch_size if for_a_gpu else None)
+        built = given(
+            target=target, precision=precision, stack=stack, threads=threads, shapes=shapes
+        )
         _deliver(api.compile(asked(model, prompt, choices), chosen, **built), output)
 
 
@@ -162,6 +174,9 @@ def train_command(
     seed: int = 0,
     precision: options.Precision = "fp32",
     target: options.Target = "onnxruntime",
+    max_batch: options.MaxBatch = None,
+    max_length: options.MaxLength = None,
+    usual_length: options.UsualLength = None,
     threads: options.Threads = None,
     stack: options.Stack = None,
     text_columns: options.TextColumns = None,
@@ -175,6 +190,7 @@ def train_command(
     settings = given(**locals())  # The options have the names of `depthc.train`'s arguments.
     for name in ("model", "output", "prompt", "choices", "checkpoint_seconds", "resume"):
         settings.pop(name, None)
+    sizes = [settings.pop(name, None) for name in ("max_batch", "max_length", "usual_length")]
 
     from depthc.runtime.folders import check_replaceable
 
@@ -184,7 +200,13 @@ def train_command(
 
     with _checkpoints(output, checkpoint_seconds, resume) as checkpoints:
         _deliver(
-            api.train(asked(model, prompt, choices), checkpoints=checkpoints, **settings), output
+            api.train(
+                asked(model, prompt, choices),
+                checkpoints=checkpoints,
+                shapes=_shapes(*sizes),
+                **settings,
+            ),
+            output,
         )
 
 
@@ -199,6 +221,34 @@ def export_command(
 
     api.export(model, policy, output, stack=stack)
     print(f"Saved to {output}")
+
+
+def bundle_command(
+    artifact: options.Artifact,
+    output: Annotated[Path, Option("--output", "-o", help="A new folder for the bundle.")],
+    data: Annotated[Path, Option(help="Inputs to draw samples from.")],
+    baseline: Annotated[Path | None, Option(help="The dense artifact, to time beside it.")] = None,
+    batch_sizes: Annotated[
+        list[int] | None, Option("--batch-size", min=1, help="Repeatable.", show_default="1 and 8")
+    ] = None,
+    text_columns: options.TextColumns = None,
+    label_column: options.LabelColumn = None,
+) -> None:
+    """Pack an artifact with the runtime and samples. `python3 FOLDER` verifies and times it."""
+    from depthc.bundling import bundle
+
+    more = given(batch_sizes=batch_sizes, text_columns=text_columns, label_column=label_column)
+    bundle(artifact, data, output, baseline=baseline, **more)
+    print(f"Saved to {output}. On the device, run: python3 {output.name}")
+
+
+def _shapes(
+    max_batch: int | None, max_length: int | None, length: int | None, batch: int | None = None
+) -> Any:
+    from depthc.backends.staged.shapes import Shapes
+
+    sizes = given(max_batch=max_batch, max_length=max_length, length=length, batch=batch)
+    return Shapes(**sizes) if sizes else None
 
 
 def asked(model: str, prompt: str | None, choices: list[str] | None) -> Any:

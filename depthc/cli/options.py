@@ -14,8 +14,8 @@ TextColumns = Annotated[
     list[str] | None, Option("--text-column", help="The column of text; twice for a pair.")
 ]
 LabelColumn = Annotated[str | None, Option(help="The column of labels.")]
-Precision = Annotated[str, Option(help="fp32 or int8; int4 too for a language model.")]
-Target = Annotated[str, Option(help="onnxruntime or torch.")]
+Precision = Annotated[str, Option(help="fp32 or int8; fp16 on a GPU; int4 for a language model.")]
+Target = Annotated[str, Option(help="onnxruntime, tensorrt, jetson-xavier-nx or torch.")]
 Threads = Annotated[int | None, Option(min=1, help="Threads to run on; by default, all cores.")]
 Stack = Annotated[str | None, Option(help="Which list of blocks, if the model has several.")]
 Prompt = Annotated[
@@ -36,4 +36,18 @@ Task = Annotated[
         help="A language model's: perplexity, choice, letter, answer or short-answer.",
         show_default="the file's",
     ),
+]
+Engine = Annotated[
+    str | None,
+    Option(help="onnxruntime runs an artifact for TensorRT on the CPU.", show_default=False),
+]
+MaxBatch = Annotated[
+    int | None, Option(help="For TensorRT, an engine's most rows.", show_default="32")
+]
+MaxLength = Annotated[
+    int | None,
+    Option(help="For TensorRT, the most tokens.", show_default="the model's, up to 1,024"),
+]
+UsualLength = Annotated[
+    int | None, Option(help="For TensorRT, the length to tune for.", show_default="128")
 ]

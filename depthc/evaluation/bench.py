@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,12 +15,18 @@ from depthc.evaluation.labels import has_labels, read_labels
 from depthc.evaluation.memory import peak_memory
 from depthc.evaluation.promise import Promise, Reference
 from depthc.evaluation.report import environment
-from depthc.evaluation.running import mean_blocks, run_rows, sample_rows, time_rows, work_done
+from depthc.evaluation.running import (
+    in_arrival_order,
+    mean_blocks,
+    run_rows,
+    sample_rows,
+    work_done,
+)
 from depthc.evaluation.tasks import task_of
-from depthc.runtime.manifest import MODEL_FILE
+from depthc.progress import track
 from depthc.runtime.model import CompiledModel
 from depthc.runtime.text import Tokens
-from depthc.runtime.timer import latency_summary, speedup
+from depthc.runtime.timing import latency
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,7 @@ class Load:
     timed_rows: int = 256
     rounds: int = 3
     threads: int | None = None
+    engine: str | None = None
 
 
 class Bench:
@@ -58,9 +66,9 @@ class Bench:
             "work": work,
             "ideal_speedup": work["dense"]["mean_flops"] / work["compiled"]["mean_flops"],
             **self._quality(outputs, expected),
-            "latency": [self._latency(models, size) for size in self.load.batch_sizes],
+            "latency": [self._latency(models, work, size) for size in self.load.batch_sizes],
             "peak_memory_bytes": {name: self._memory(model) for name, model in models.items()},
-            "environment": environment(self.load.threads),
+            "environment": environment(self.load.threads, self.fast.engine),
         }
 
     def _run(self, model: CompiledModel, name: str) -> dict[str, np.ndarray]:
@@ -88,23 +96,20 @@ class Bench:
         quality = {name: reference.measure(found) for name, found in answers.items()}
         return {"quality": quality, "promise": checked}
 
-    def _latency(self, models: dict[str, CompiledModel], batch_size: int) -> dict[str, Any]:
-        rows = self._timed_rows(batch_size)
+    def _latency(
+        self, models: dict[str, CompiledModel], work: dict[str, Any], batch_size: int
+    ) -> dict[str, Any]:
+        feeds = in_arrival_order(self.fast.encoder, self._timed_rows(batch_size), batch_size)
         engines = {name: model.engine for name, model in models.items()}
-        seconds = time_rows(engines, self.fast.encoder, rows, batch_size, self.load.rounds)
-        return {
-            "batch_size": min(batch_size, len(rows)),
-            "rows": len(rows),
-            "rounds": self.load.rounds,
-            **{name: latency_summary(times, len(rows)) for name, times in seconds.items()},
-            "speedup": speedup(seconds["dense"], seconds["compiled"]),
-        }
+        blocks = {name: own["mean_blocks"] for name, own in work.items()}
+        progress = functools.partial(track, description=f"Timing batches of {batch_size}")
+        return latency(engines, feeds, self.load.rounds, blocks, progress)
 
     def _memory(self, model: CompiledModel) -> int:
         size = max(self.load.batch_sizes)
         longest = sorted(self._timed_rows(size), key=lambda row: len(row.ids))[-size:]
         feed = self.fast.encoder.feed(longest)
-        return peak_memory(model.folder / MODEL_FILE, feed, self.load.threads)
+        return peak_memory(model.folder, feed, self.load.threads, self.load.engine)
 
     def _timed_rows(self, batch_size: int) -> list[Tokens]:
         return sample_rows(self.rows, self.load.timed_rows, batch_size)

@@ -14,17 +14,27 @@ import numpy as np
 import psutil
 
 from depthc.errors import BackendError
-from depthc.runtime.engine import OnnxRuntimeEngine
+from depthc.runtime.loader import load
 
 _POLL_SECONDS = 0.005
 
 
-def peak_memory(model: Path, feed: Mapping[str, np.ndarray], threads: int | None) -> int:
+def peak_memory(
+    model: Path, feed: Mapping[str, np.ndarray], threads: int | None, engine: str | None
+) -> int:
     """Resident bytes. Sampled from outside, as a child's own peak starts at its parent's."""
     with tempfile.TemporaryDirectory() as folder:
         inputs = Path(folder, "inputs.npz")
         np.savez(inputs, allow_pickle=False, **feed)
-        command = [sys.executable, "-m", __name__, str(model), str(inputs), str(threads or 0)]
+        command = [
+            sys.executable,
+            "-m",
+            __name__,
+            str(model),
+            str(inputs),
+            str(threads or 0),
+            engine or "",
+        ]
         child, peak = psutil.Popen(command, stdin=subprocess.DEVNULL), 0
         while child.poll() is None:
             time.sleep(_POLL_SECONDS)
@@ -38,7 +48,7 @@ def peak_memory(model: Path, feed: Mapping[str, np.ndarray], threads: int | None
 
 
 if __name__ == "__main__":
-    engine = OnnxRuntimeEngine(Path(sys.argv[1]), int(sys.argv[3]) or None)
+    engine = load(sys.argv[1], threads=int(sys.argv[3]) or None, engine=sys.argv[4] or None).engine
     with np.load(sys.argv[2]) as arrays:
         engine.run(dict(arrays))
     time.sleep(10 * _POLL_SECONDS)  # So that the last allocation is seen.

@@ -14,6 +14,7 @@ import torch
 
 from depthc import __version__
 from depthc.runtime.manifest import REPORT_FILE, Manifest
+from depthc.runtime.staged.dispatcher import Dispatcher
 
 _LIBRARIES = ("torch", "transformers", "onnxruntime")
 _PAGES = jinja2.Environment(
@@ -23,8 +24,9 @@ _PAGES = jinja2.Environment(
 )
 
 
-def environment(threads: int | None) -> dict[str, Any]:
+def environment(threads: int | None, engine: object = None) -> dict[str, Any]:
     return {
+        "engine": engine.stages.name if isinstance(engine, Dispatcher) else None,
         "cpu": torch.cpu.get_capabilities().get("cpu_name", platform.machine()),
         "cores": os.cpu_count(),
         "threads": threads,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -40,6 +40,10 @@ def work_done(
     return paths, np.array(flops)
 
 
+def in_arrival_order(encoder: TextEncoder, rows: Sequence[Tokens], size: int) -> list[Any]:
+    return [encoder.feed(rows[start : start + size]) for start in range(0, len(rows), size)]
+
+
 def time_rows(
     engines: Mapping[str, Engine],
     encoder: TextEncoder,
@@ -48,7 +52,7 @@ def time_rows(
     rounds: int,
 ) -> dict[str, np.ndarray]:
     """Seconds for each batch, [rounds, batches], with the rows batched in arrival order."""
-    feeds = [encoder.feed(rows[i : i + batch_size]) for i in range(0, len(rows), batch_size)]
+    feeds = in_arrival_order(encoder, rows, batch_size)
     runners = {name: engine.run for name, engine in engines.items()}
     return time_in_turn(
         runners, feeds, rounds, lambda calls: track(calls, f"Timing batches of {batch_size}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,6 +13,7 @@ from depthc.evaluation.data import Columns, read_examples
 from depthc.evaluation.labels import has_labels
 from depthc.evaluation.promise import Promise
 from depthc.policies.policy import Policy
+from depthc.runtime.staged.costs import Costs
 from depthc.training.checkpoint import Checkpoints
 
 
@@ -30,6 +32,7 @@ class Budget:
         curve: An earlier fit's artifact or policy. Nothing is fitted: its points are tested.
         checkpoints: Where tuning saves its state.
         batch_size: The batch size at which the result must be faster than the dense model.
+        costs: For a GPU, the JSON of a benchmark on it. Only gates that pay there are kept.
         text_columns, label_column: For data whose columns are unclear.
     """
 
@@ -46,6 +49,7 @@ class Budget:
         curve: Any = None,
         checkpoints: Checkpoints | None = None,
         batch_size: int = 1,
+        costs: str | os.PathLike[str] | None = None,
         text_columns: str | Sequence[str] = (),
         label_column: str | None = None,
     ) -> None:
@@ -62,6 +66,7 @@ class Budget:
         if not isinstance(batch_size, int) or batch_size < 1:
             raise PolicyError(f"batch_size must be 1 or more; found {batch_size!r}.")
         self.batch_size = batch_size
+        self.costs = None if costs is None else Costs.read(costs, batch_size)
         self.promise = replace(_promise(min_agreement, max_drop, confidence), metric=metric)
         columns = Columns(text_columns, label_column)
         self.data = read_examples(data, columns)

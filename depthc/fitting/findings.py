@@ -32,7 +32,9 @@ def describe(verdict: Verdict, budget: Budget, split: Split, test: str) -> dict[
         "batch_size": budget.batch_size,
         "speedup": verdict.speedup,
         "dense_because": verdict.dense_because,
-        "environment": environment(outcome.build.target.threads),
+        "environment": environment(outcome.build.target.threads, outcome.build.engine),
+        "costs": budget.costs and asdict(budget.costs),
+        "provisional": outcome.build.target.is_staged and not outcome.build.target.has_its_gpu,
     }
     block_count = outcome.build.program.origin.block_count
     return found | {"summary": list(_summary(found, promise, block_count))}
@@ -93,9 +95,16 @@ def _summary(found: dict[str, Any], promise: Promise, block_count: int) -> Itera
     if found["dense_because"]:
         yield f"This is the dense model, because {found['dense_because']}."
     else:
+        costs = found["costs"]
+        basis = f"estimated from costs of {costs['engine']}" if costs else "in a short timing"
         yield (
             f"{work_text(found, block_count)}: {found['speedup']:.2f}x the dense speed at "
-            f"batch {found['batch_size']}, in a short timing."
+            f"batch {found['batch_size']}, {basis}."
+        )
+    if found["provisional"]:
+        yield (
+            "This is provisional: the target's GPU was not at hand, so ONNX Runtime ran the stages "
+            "on a CPU. A bundle verifies them on the device, and measures costs to fit with."
         )
     if found["tuned"]:
         yield "The blocks' weights are tuned copies of the original's."

@@ -10,6 +10,7 @@ from depthc.backends.target import Build, Target
 from depthc.fitting.outcome import Outcome, build_policy
 from depthc.fitting.subject import Subject
 from depthc.policies.policy import Policy
+from depthc.runtime.staged.costs import Costs
 
 # A smaller measured gain is within the noise of timing, and not worth a changed answer.
 MIN_SPEEDUP = 1.03
@@ -31,6 +32,7 @@ class Judge:
     target: Target
     test: Callable[[Build, Policy], Verdict]
     gain: Callable[[Build, Build], float]  # Of a gated build over the dense one.
+    costs: Costs | None  # Of a device that is elsewhere. They then stand in for the clock.
 
     def best(self, passed: Sequence[Policy], stopped: str | None) -> Verdict:
         """`passed` runs from the safest policy to the boldest; `stopped` says why it ends there."""
@@ -45,10 +47,19 @@ class Judge:
 
     def _if_faster(self, gated: Verdict) -> Verdict:
         dense = self._build(Policy())
-        if (gain := self.gain(gated.outcome.build, dense)) >= MIN_SPEEDUP:
+        if (gain := self._gain(gated.outcome, dense)) >= MIN_SPEEDUP:
             return replace(gated, speedup=gain)
         why = f"the best gates that keep the promise ran at {gain:.2f}x its speed"
         return self._dense(dense, why)
+
+    def _gain(self, gated: Outcome, dense: Build) -> float:
+        engine: Any = gated.build.engine
+        if self.costs is None:
+            return self.gain(gated.build, dense)
+        engine.calls = engine.round_trips = 0
+        self.gain(gated.build, dense)  # For the number of decisions in a call of that size.
+        decisions = engine.round_trips / engine.calls * self.costs.decision_in_blocks
+        return 1 / (gated.flops_share + decisions / self.subject.block_count)
 
     def _dense(self, build: Build, why: str) -> Verdict:
         verdict, precision = self.test(build, Policy()), build.target.precision

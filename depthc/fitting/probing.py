@@ -33,7 +33,10 @@ class Watched:
 class Probe:
     def __init__(self, subject: Subject, target: Target, rows: Sequence[Tokens]) -> None:
         self.subject = subject
-        self.target = target
+        # A stage cannot watch its exits. The real build is tested afterwards.
+        self.target = (
+            Target(precision=target.precision.replace("16", "32")) if target.is_staged else target
+        )
         self.rows = rows
         self._watched: dict[Family, Watched] = {}
 

@@ -21,7 +21,7 @@ from depthc.fitting.skips import SkipSearch
 from depthc.fitting.split import MIN_FIT_ROWS, Row
 from depthc.fitting.subject import Subject, step_flops
 from depthc.fitting.teaching import checked_labels
-from depthc.fitting.thresholds import GATE_COST_IN_BLOCKS, ExitEvidence, ladder, static_rungs
+from depthc.fitting.thresholds import ExitEvidence, ladder, static_rungs
 from depthc.fitting.tuning import FIRST_HEAD_WIDTH, Tuner
 from depthc.passes.pipeline import apply_policy
 from depthc.policies.curve import Family, Point
@@ -133,7 +133,7 @@ class _Families:
         blocks = step_flops(self.subject.dense_plan, rows)[1:-1]
         shares = np.append(0, blocks / blocks.sum())[-len(family.exits) - 1 :]
         work = np.tile(shares[:, None], len(rows)) * runs
-        gate_work = GATE_COST_IN_BLOCKS / len(blocks)
+        gate_work = self.subject.gate_cost / len(blocks)
         rungs = ladder(evidence, work, gate_work) + static_rungs(evidence, work)
         return [Candidate(family, replace(rung, risk=rung.risk + risk)) for rung in rungs]
 

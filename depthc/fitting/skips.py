@@ -19,7 +19,6 @@ from depthc.fitting.influence import least_influential_first
 from depthc.fitting.observe import Observations
 from depthc.fitting.regression import fit_ridge
 from depthc.fitting.subject import Subject
-from depthc.fitting.thresholds import GATE_COST_IN_BLOCKS
 from depthc.passes.pipeline import apply_policy
 from depthc.policies.gates import ConstantGate, PooledLinear, pool
 from depthc.policies.policy import Policy
@@ -83,7 +82,9 @@ class SkipSearch:
         features = self.observed.apply(pool, block)[rows]
         ridge = fit_ridge(features, torch.tensor(-benefit, dtype=torch.float32))
         skipped = ridge.held_out.numpy() <= 0
-        gain = benefit * skipped - (0 if skipped.all() else GATE_COST_IN_BLOCKS / self._block_count)
+        gain = benefit * skipped - (
+            0 if skipped.all() else self.subject.gate_cost / self._block_count
+        )
         if gain.mean() <= 2 * gain.std() / np.sqrt(len(gain)):
             return None
         if skipped.all():

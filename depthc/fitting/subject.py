@@ -30,6 +30,8 @@ class Subject:
     captured: Program
     encoder: TextEncoder
     task: Task
+    # In blocks. A gate costs kernel launches and a branch; this is generous, so that rare ones go.
+    gate_cost: float = 0.02
 
     @classmethod
     def of(cls, source: SourceModel, captured: Program, user: str) -> Subject:

@@ -13,9 +13,6 @@ import numpy as np
 # In dense runs of an average row, for one changed answer.
 PRICES = np.geomspace(3000, 0.5, 120)
 
-# An exit also costs kernel launches and a branch. This is generous, so that rare ones are dropped.
-GATE_COST_IN_BLOCKS = 0.02
-
 _SWEEPS = 2
 
 

@@ -79,6 +79,12 @@ class Manifest:
     sweeps: int | None = None  # Where the path is an input, how many rising runs it may have.
     files: dict[str, int] = field(default_factory=dict)  # The CRC-32 of every other file.
 
+    @property
+    def identity(self) -> str:
+        """Stands for the graphs and the weights, so that a benchmark can name what it timed."""
+        graphs = {name: checksum for name, checksum in self.files.items() if ".onnx" in name}
+        return f"{_content_checksum(graphs):08x}"
+
     def write(self, folder: Path) -> Manifest:
         """Write the manifest last: it gains a list of the files that are in the folder."""
         paths = sorted(path for path in folder.iterdir() if path.name != MANIFEST_FILE)

@@ -26,6 +26,7 @@ def trt():
     "case",
     [
         ("bert", "every op", "tensorrt", "int8"),
+        ("bert", "cheap gates", JETSON, "int8"),
         ("vit", "every op", JETSON, "fp32"),
         ("llama", "by token", "tensorrt", "fp16"),
     ],

@@ -35,6 +35,14 @@ def with_mask(embed: ops.Embed) -> Piece:
     return Piece(embed.piece, graph)
 
 
+def unspread(narrowed: Piece) -> Piece:
+    """A block that ends on one position, giving just that one."""
+    graph = narrowed.copy_graph()
+    graph.output_node().args = ((results(graph)[0].args[0],),)
+    graph.eliminate_dead_code()
+    return Piece(narrowed, graph)
+
+
 @functools.cache
 def to_grid(width: int) -> Piece:
     """From [tokens, 1, width], the tokens at [rows, columns] of places."""

@@ -8,6 +8,7 @@ from depthc.compiler import ops
 from depthc.compiler.program import Program
 from depthc.errors import BackendError
 from depthc.progress import say
+from depthc.runtime.staged.schedule import Schedule
 from depthc.settings import Checks
 
 _MOST_ROWS, _MOST_SEQUENCES = 32, 8
@@ -34,6 +35,13 @@ class Shapes:
         checks = Checks(vars(self), BackendError)
         for name in vars(self):
             checks.number(name, 1, _LIMIT, whole=True, optional=name.startswith("max"))
+
+    @classmethod
+    def of(cls, schedule: Schedule) -> Shapes:
+        """Those that an artifact was compiled for."""
+        (_, batch, rows), sizes = schedule.sizes["batch"], schedule.sizes
+        _, length, longest = sizes.get("length", [1, _USUAL_LENGTH, _LONGEST])
+        return cls(rows, longest, batch, sizes["past"][1] if schedule.slots else length)
 
     def batches(self, program: Program) -> list[int]:
         """The least, the usual and the most."""

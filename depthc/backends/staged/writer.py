@@ -47,6 +47,7 @@ class Pieces:
         generates = program.origin.generates
         self.embedding = program.embed.piece if generates else glue.with_mask(program.embed)
         self.sides = {**program.embed.row_axes, **({} if generates else {MASK: 0})}
+        self.unspread = functools.cache(glue.unspread)
         self.merged, self._in_half = functools.cache(merged), functools.cache(in_half)
 
     def typed(self, piece: Piece, dtypes: tuple[torch.dtype, ...]) -> Piece:
@@ -63,8 +64,10 @@ class Writer:
         self.values: dict[str, Any] = {}  # By the names that the dispatcher knows.
         self.results: list[str] = []
         self._views: dict[str, Read] = {}
+        self.head_follows = False  # Whether nothing but the head reads the last block.
 
     def stage(self, part: Part) -> dict[str, Any]:
+        self.head_follows = part.ends
         if part.embeds:
             self.embed()
         if part.keys_only:
@@ -105,7 +108,7 @@ class Writer:
         hidden = read(HIDDEN)
         for op in body:
             hidden = self._side_by_side(op, lambda b: self._block(b, _with(read, HIDDEN, hidden)))  # noqa: B023
-        self._put_back(hidden, takers)
+        self._put_back(hidden, None if self.head_follows else takers)
         if takers is not None:
             self._views[takers] = _with(read, HIDDEN, hidden)
 
@@ -154,7 +157,10 @@ class Writer:
         )
 
     def _block(self, block: ops.Block, read: Read) -> Any:
-        (hidden,) = self.named(block.piece, read, f"block{block.index}")
+        # TensorRT cannot build a head that picks from a spread token, once a graph has an If.
+        is_bare = self.head_follows and block.position in (0, -1)
+        piece = self.pieces.unspread(block.piece) if is_bare else block.piece
+        (hidden,) = self.named(piece, read, f"block{block.index}")
         return self.maker.cast(hidden, self.pieces.stream)
 
     def _put_back(self, hidden: Any, takers: str | None) -> None:

@@ -56,7 +56,7 @@ class LanguageBench:
             },
             "generated": {name: self._writing(model, original) for name, model in models.items()},
             "latency": [self._latency(models, size) for size in self.load.batch_sizes],
-            "environment": environment(self.load.threads),
+            "environment": environment(self.load.threads, self.fast.engine),
         }
 
     def _decoding(self, model: LanguageModel, prompts: Sequence[Ids]) -> Decoding:

@@ -63,7 +63,9 @@ def fit_language(budget: Budget, subject: Subject, target: Target) -> Fitted:
         loss = worst_loss(promise, scored, reading.original)
         return Verdict(outcome, reading.quality(scored), loss, promise.excess(loss))
 
-    judge = Judge(subject, target, test, functools.partial(_gain, reading, budget.batch_size))
+    judge = Judge(
+        subject, target, test, functools.partial(_gain, reading, budget.batch_size), budget.costs
+    )
     verdict = judge.best(*passing_prefix((_shifted(rules, shift) for shift in _SHIFTS), trial))
     findings = describe(verdict, budget, split, "approximate t")
     return Fitted(verdict.outcome.build, verdict.outcome.policy, findings)

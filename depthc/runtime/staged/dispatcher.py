@@ -33,9 +33,13 @@ class Dispatcher:
         self.stages, self.schedule, self.signature = stages, schedule, signature
         self.single = schedule.single if lowering == "single" else None
         self.most_rows = schedule.sizes["batch"][-1]
-        self.round_trips = 0  # So far: the times that a decision waited for the device.
+        self.calls = self.round_trips = 0  # So far. A round trip is a wait for a decision.
         self._staged = [n for n in range(len(schedule.stages)) if n != schedule.single]
         self._lock = threading.Lock()  # An engine's buffers serve one call at a time.
+
+    def lowered(self, lowering: str) -> Dispatcher:
+        """The same engines, under some lowering. Use one of the two at a time."""
+        return Dispatcher(self.stages, self.schedule, self.signature, lowering)
 
     def run(self, feed: Arrays) -> dict[str, np.ndarray]:
         first = feed[self.signature.inputs[0].name]
@@ -84,7 +88,7 @@ class Dispatcher:
             else:
                 self.stages.prepare(self._staged)
                 call.finish()
-            self.round_trips += call.round_trips
+            self.calls, self.round_trips = self.calls + 1, self.round_trips + call.round_trips
 
     def _can_feed(self, call: Call) -> bool:
         """The single graph follows a route that the prompt fixed, and cannot choose one."""

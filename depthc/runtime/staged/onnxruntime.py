@@ -12,7 +12,7 @@ from depthc.runtime.staged.schedule import Schedule
 
 
 class OnnxRuntimeStages:
-    name = "onnxruntime"
+    name = "ONNX Runtime on the CPU"
     rounds_sizes = False
 
     def __init__(self, folder: Path, schedule: Schedule, threads: int | None) -> None:

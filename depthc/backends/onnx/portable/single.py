@@ -34,19 +34,27 @@ class Single:
     def write(self) -> dict[str, ir.Value]:
         writer, generates = self.writer, self.program.origin.generates
         writer.embed()
-        for item in in_runs(self.program.body):
+        items = in_runs(self.program.body)
+        last = items.pop() if items and isinstance(items[-1], tuple) and not generates else ()
+        for item in items:
             if isinstance(item, tuple):
                 self._turn(item, self.here)
             else:
                 self.route.append(
                     self._span(item) if isinstance(item, ops.SpanControl) else self._exit(item)
                 )
-        self._if(None if generates else self.here, lambda w: w.read([self.program.head], None))
+        self._if(None if generates else self.here, lambda inner: self._finish(inner, last))
         if self.route:
             counts = (self.op("Reshape", count, [1]) for count in self.route)
             writer.give(names.ROUTE, typed(self.op("Concat", *counts, axis=0), torch.int32))
         wanted = (names.OUTPUT.format(""), names.NEW.format(""), names.ROUTE)
         return {name: found for name, found in writer.values.items() if name.startswith(wanted)}
+
+    def _finish(self, writer: Writer, last: Any) -> None:
+        writer.head_follows = True
+        writer.through(last, None)
+        writer.results.clear()  # The stream goes no further.
+        writer.read([self.program.head], None)
 
     def _span(self, op: ops.SpanControl) -> ir.Value:
         generates, loops = self.program.origin.generates, isinstance(op, ops.Loop)
@@ -113,7 +121,21 @@ class Single:
         return self._count(leaves)
 
     def _turn(self, body: Sequence[ops.Op], going: ir.Value | None) -> None:
-        self._if(going, lambda w: w.through(body, None), lambda w: w.leave_keys(body))
+        position = getattr(body[-1], "position", None)
+        is_bare = position in (0, -1)  # Then both branches give the head just its token.
+
+        def run(writer: Writer) -> None:
+            writer.head_follows = is_bare
+            writer.through(body, None)
+
+        def pass_by(writer: Writer) -> None:
+            writer.leave_keys(body)
+            if is_bare:
+                writer.give(
+                    names.HIDDEN, writer.maker.take(writer.get(names.HIDDEN), [position], 1)
+                )
+
+        self._if(going, run, pass_by)
 
     def _if(
         self,
