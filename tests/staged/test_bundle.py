@@ -80,19 +80,20 @@ def test_a_language_models_bundle_checks_a_step_of_decoding(tmp_path):
 
 
 def test_only_gates_that_pay_on_the_device_are_kept(tmp_path):
-    def fitted(decision_ms):
+    def fitted(decision_ms, curve=None):
         costs = {"block_ms": 1, "decision_ms": decision_ms, "engine": "a board"}
         (tmp_path / "costs.json").write_text(
             json.dumps({"latency": [{"batch_size": 1, "costs": costs}]})
         )
-        budget = Budget(sentiment.texts(500, 1), min_agreement=0.9, costs=tmp_path / "costs.json")
+        budget = Budget(sentiment.texts(1000, 1), costs=tmp_path / "costs.json", curve=curve)
         return depthc.compile(
             sentiment.model(), budget, processor=sentiment.tokenizer(), target=JETSON
         )
 
-    cheap, dear = fitted(0.01), fitted(20)
-    assert "exit with" in str(cheap.program) and "exit with" not in str(dear.program)
+    cheap = fitted(0.01)
+    assert "exit with" in str(cheap.program)
     assert "estimated from costs of a board" in " ".join(cheap.report["budget"]["summary"])
+    assert "its speed" in fitted(20, curve=cheap.folder).report["budget"]["dense_because"]
     (tmp_path / "costs.json").write_text("{}")
     with pytest.raises(DataError, match="holds no costs"):
         Budget(["a text"], costs=tmp_path / "costs.json")
