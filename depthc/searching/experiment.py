@@ -99,7 +99,7 @@ class Experiment:
             )
             return [list(evaluator.run(run).values()) for run in runs]
 
-        parts = self.journal.map(name, groups, work)
+        parts = self.journal.map(" ".join([name, *map(format_blocks, paths)]), groups, work)
         trials = {p: [Answer(*a) for part in parts for a in part[i]] for i, p in enumerate(paths)}
         return Case(self.problem, list(itertools.chain(*groups)), trials)
 
@@ -109,7 +109,7 @@ class Experiment:
         for case in cases:
             before = case.reward(case.untouched, settings)
             gains.update({path: case.reward(path, settings) - before for path in case.trials})
-        bests = dict.fromkeys(case.best(settings) for case in cases)
+        bests = dict.fromkeys(case.chosen(settings) for case in cases)
         bests.pop(self.edits.untouched, None)
         ranked = sorted(bests, key=lambda path: (-gains[path], -len(set(path))))
         return ranked[: min(_CANDIDATES, settings.simulations)]

@@ -39,7 +39,7 @@ class Findings:
     def report(self, routed: Sequence[float] | None) -> dict[str, Any]:
         """`routed` is how right the routers were on each held-out input."""
         cases, held, problem = self.found.cases, self.held_out, self.held_out.problem
-        chosen = [case.best(self.settings) for case in cases]
+        chosen = [case.chosen(self.settings) for case in cases]
         paths = [path for case, path in zip(cases, chosen, strict=True) for _ in case.rows]
         count = problem.subject.block_count
         agreement = {

@@ -25,7 +25,7 @@ _OVERLAP = 0.999  # In the effective number of a class's rows.
 def lessons(cases: Sequence[Case], settings: Settings) -> dict[int, Path]:
     """For each input, the shortest of its best paths that routers can take, if it earns at all."""
     best = ((case, case.best(settings, filter(is_routable, case.trials))) for case in cases)
-    return {case.rows[0]: path for case, path in best if case.reward(path, settings) > 0}
+    return {case.rows[0]: path for case, path in best if case.earns(path, settings)}
 
 
 @torch.enable_grad()

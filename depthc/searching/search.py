@@ -151,9 +151,11 @@ def _measure(
 
 
 def _paths(case: Case, settings: Settings) -> dict[str, Any]:
-    front = [
-        {"path": format_blocks(path), "reward": reward, "answer": case.trials[path][0].value}
-        for path, reward in case.pareto(settings).items()
-    ]
+    def point(path: Any) -> dict[str, Any]:
+        reward, (answer,) = case.reward(path, settings), case.trials[path]
+        return {"path": format_blocks(path), "reward": reward, "answer": answer.value}
+
     original = case.trials[case.untouched][0].value
-    return {"input": case.rows[0], "original": original, **front[-1], "pareto": front}
+    chosen = point(case.chosen(settings))
+    front = list(map(point, case.pareto(settings)))
+    return {"input": case.rows[0], "original": original, **chosen, "pareto": front}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 
 from depthc.searching.edits import Path
@@ -55,6 +55,14 @@ class Case:
 
     def best(self, settings: Settings, among: Iterable[Path] | None = None) -> Path:
         return list(self.pareto(settings, among))[-1]
+
+    def chosen(self, settings: Settings) -> Path:
+        """The best path, or the untouched one if none earned anything."""
+        best = self.best(settings)
+        return best if self.earns(best, settings) else self.untouched
+
+    def earns(self, path: Path, settings: Settings) -> bool:
+        return self.reward(path, replace(settings, length_penalty=0)) > 0
 
     def best_by_key(self) -> list[float]:
         return max(map(self.right, self.trials), key=sum)
