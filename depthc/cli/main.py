@@ -167,6 +167,19 @@ def bench_command(
         (language if isinstance(fast, LanguageModel) else display).show_bench(results)
 
 
+@app.command("report")
+def report_command(
+    artifact: Artifact,
+    benchmarks: Annotated[
+        list[Path], Argument(metavar="BENCH_JSON...", help="From bench --json, or from a bundle.")
+    ],
+) -> None:
+    """Print the artifact's report as HTML, with benchmarks from other machines joined to it."""
+    from depthc.evaluation.report import joined_report
+
+    sys.stdout.buffer.write(joined_report(artifact, benchmarks).encode())
+
+
 @app.command("inspect")
 def inspect_command(
     subject: Annotated[str, Argument(metavar="MODEL|DIR", help="A model or an artifact.")],

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import platform
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import jinja2
 import torch
 
 from depthc import __version__
+from depthc.evaluation.machines import Machine
 from depthc.runtime.manifest import REPORT_FILE, Manifest
 from depthc.runtime.staged.dispatcher import Dispatcher
 
@@ -50,7 +52,19 @@ def write_report(folder: Path, manifest: Manifest, findings: dict[str, Any]) -> 
         **findings,
     }
     (folder / REPORT_FILE).write_text(json.dumps(report, indent=1), encoding="utf-8")
-    (folder / "report.html").write_text(render("report.html", report=report), encoding="utf-8")
+    (folder / "report.html").write_text(
+        render("report.html", report=report, machines=[]), encoding="utf-8"
+    )
+
+
+def joined_report(folder: Path, benchmarks: Sequence[Path]) -> str:
+    """An artifact's page, with a section for each machine that it was measured on."""
+    manifest = Manifest.read(folder)
+    manifest.check_files(folder)
+    machines = [Machine.read(path, manifest) for path in benchmarks]
+    return render(
+        "report.html", report=json.loads((folder / REPORT_FILE).read_bytes()), machines=machines
+    )
 
 
 def render(page: str, **content: Any) -> str:

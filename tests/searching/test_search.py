@@ -55,7 +55,8 @@ def test_the_search_finds_the_true_pareto_set(rows):
         return [(len(parse_blocks(point["path"])), point["reward"]) for point in points]
 
     assert any(len(line["pareto"]) > 1 for line in found.paths)
-    assert {line["path"] for line in found.paths if not line["reward"]} == {"0-3"}
+    few = search(data, simulations=2, controls=False).paths
+    assert {line["path"] for line in few if not line["reward"]} == {"0-3"}
     for line in found.paths:
         assert listed(line["pareto"]) == front(lambda path: right[path][line["input"]])  # noqa: B023
     searched = [line["input"] for line in found.paths]

@@ -129,3 +129,12 @@ def test_the_commands_compile_run_bench_and_bundle(depthc, model_folder, write, 
     found = json.loads(depthc("bench", fast, "--data", data, "--json", "--rounds", 1, *on_cpu)[1])
     assert found["work"]["dense"]["mean_blocks"] == 6 and "costs" in found["latency"][1]
     assert depthc("bundle", fast, "--data", data, "-o", tmp_path / "bundle")[0] == 0
+    files = tmp_path / "here.json", tmp_path / "board.json"
+    board = edge.measure(tmp_path / "bundle", "onnxruntime", 1, 1)
+    board["environment"]["power_mode"] = "<b>15W"
+    for file, results in zip(files, (found, board), strict=True):
+        file.write_text(json.dumps(results))
+    page = depthc("report", fast, *files)[1]
+    assert page.count("compiled, in one engine") == 2 and "power mode: &lt;b&gt;15W" in page
+    files[0].write_text(json.dumps(found | {"artifact": "0"}))
+    assert "of another artifact" in depthc("report", fast, files[0])[2]

@@ -17,6 +17,7 @@ from depthc.errors import BackendError, InputError
 from depthc.passes.pipeline import apply_policy
 from depthc.runtime.staged.dispatcher import LOWERINGS, Dispatcher
 from depthc.runtime.staged.onnxruntime import OnnxRuntimeStages
+from depthc.sources import SourceModel
 from tests import decoders, models
 from tests.backends.test_agreement import assert_same, policies
 from tests.staged.programs import SHAPES, assert_agrees, program, written
@@ -56,6 +57,16 @@ def test_drawn_programs_and_shapes(policy, lengths):
     drawn, feed = apply_policy(models.program("bert"), policy), models.feed("bert", lengths)
     assert_same(
         staged_on_torch(drawn, "fp32", SHAPES, "cpu").run(feed), TorchEngine(drawn).run(feed)
+    )
+
+
+@pytest.mark.parametrize("name", ["bert", "vit"])
+def test_an_output_for_each_token_keeps_its_length(name):
+    source = SourceModel(getattr(models.model(name), name))
+    plain, feed = apply_policy(source.capture(None, None), Policy()), models.feed(name, (5, 5))
+    feed = plain.signature.prepare(feed)
+    assert_same(
+        staged_on_torch(plain, "fp32", SHAPES, "cpu").run(feed), TorchEngine(plain).run(feed)
     )
 
 
@@ -118,5 +129,7 @@ def test_what_a_target_cannot_do_is_refused_by_name(tmp_path, capsys):
     fast = depthc.compile(models.model("bert"), None, target=JETSON, shapes=Shapes(max_length=12))
     with pytest.raises(InputError, match="length of at most 12"):
         fast(np.ones((1, 13), int))
+    with pytest.raises(InputError, match="the model's are 0 to 59"):
+        fast(np.array([[2**32 + 5]]))
     with pytest.raises(BackendError, match="fp16 needs a GPU"):
         depthc.compile(models.model("bert"), None, target="torch", precision="fp16")

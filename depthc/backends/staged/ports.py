@@ -15,7 +15,7 @@ from depthc.backends.staged.shapes import Shapes
 from depthc.backends.staged.writer import Pieces
 from depthc.compiler import ops
 from depthc.compiler.decoder import CachedBlock
-from depthc.compiler.graphs import dims, placeholders, results, value
+from depthc.compiler.graphs import dims, op_name, placeholders, results, value
 from depthc.runtime.staged import schedule as names
 from depthc.runtime.staged.schedule import Port, Schedule, Stage
 
@@ -82,7 +82,16 @@ class Ports:
     def schedule(self, plan: Plan, stages: list[Stage], precision: str) -> Schedule:
         """The last of the stages is the probe."""
         slots = list(map(self.slot, every_visit(plan))) if plan.program.origin.generates else None
-        return Schedule(stages, plan.steps, self.sizes, precision, slots, len(stages) - 1)
+        return Schedule(
+            stages, plan.steps, self.sizes, precision, slots, self._tables(), len(stages) - 1
+        )
+
+    def _tables(self) -> dict[str, int]:
+        found = {}
+        for number, given in enumerate(placeholders(self.pieces.embedding.graph)):
+            for lookup in (user for user in given.users if op_name(user) == "embedding"):
+                found[names.INPUT.format(number)] = dims(lookup.all_input_nodes[0])[0]
+        return found
 
     def _of_rows(self, inputs: Sequence[fx.Node]) -> None:
         for spec, node in zip(self.pieces.program.signature.inputs, inputs, strict=True):

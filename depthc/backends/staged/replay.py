@@ -43,13 +43,8 @@ class Replayer:
             self._pool, self._side = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
     def run(self, number: int, inputs: Mapping[str, Any], compute: Compute) -> Mapping[str, Tensor]:
-        key = (
-            number,
-            *[
-                (x.shape, None if isinstance(x, np.ndarray) else x.data_ptr())
-                for x in inputs.values()
-            ],
-        )
+        places = [None if isinstance(x, np.ndarray) else x.data_ptr() for x in inputs.values()]
+        key = number, *places, *[x.shape for x in inputs.values()]
         graph = self._graphs.get(key)
         if graph is None:
             graph = self._graphs[key] = self._first_run(number, inputs, compute)

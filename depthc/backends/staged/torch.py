@@ -34,12 +34,8 @@ class TorchStages:
     rounds_sizes = True
 
     def __init__(self, plan: Plan, pieces: Pieces, shapes: Shapes, device: torch.device) -> None:
-        self.plan, self.pieces, self.ports, self.device = (
-            plan,
-            pieces,
-            Ports(pieces, shapes),
-            device,
-        )
+        self.plan, self.pieces, self.device = plan, pieces, device
+        self.ports = Ports(pieces, shapes)
         self.name = f"torch {torch.__version__} on "
         self.name += torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
         self.replayer = Replayer(device)

@@ -217,10 +217,8 @@ class TokenWriter(Writer):
         if takers is None:
             queries, *keys = self.named(block.project, read, label)
         else:
-            keys, (own,) = (
-                list(self.named(block.keys, self.get, label)),
-                self.named(block.query, read, label),
-            )
+            keys = list(self.named(block.keys, self.get, label))
+            (own,) = self.named(block.query, read, label)
             queries = self.maker.take(own, self.get(names.AMONG_ROWS), 0)
         past = self.get(names.PAST.format(self.visits))
         inputs = [queries, past, self._write(block, *keys), self._seen(block)]

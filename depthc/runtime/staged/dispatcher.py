@@ -38,8 +38,10 @@ class Dispatcher:
         self._lock = threading.Lock()  # An engine's buffers serve one call at a time.
 
     def lowered(self, lowering: str) -> Dispatcher:
-        """The same engines, under some lowering. Use one of the two at a time."""
-        return Dispatcher(self.stages, self.schedule, self.signature, lowering)
+        """The same engines, under some lowering."""
+        other = Dispatcher(self.stages, self.schedule, self.signature, lowering)
+        other._lock = self._lock
+        return other
 
     def run(self, feed: Arrays) -> dict[str, np.ndarray]:
         first = feed[self.signature.inputs[0].name]
@@ -61,28 +63,34 @@ class Dispatcher:
             )
 
     def run_part(self, feed: Arrays, cache: Sequence[Any] | None) -> dict[str, np.ndarray]:
-        signature, length = self.signature, self.signature.lengths(feed)[1]
+        signature, padded = self.signature, feed if cache is not None else self._lengthened(feed)
+        inputs = {names.INPUT.format(n): padded[s.name] for n, s in enumerate(signature.inputs)}
         if cache is None:
-            padded = self._lengthened(feed, length)
-            values = {names.INPUT.format(n): padded[s.name] for n, s in enumerate(signature.inputs)}
-            call = Call(self.stages, self.schedule, values, len(values[names.INPUT.format(0)]))
+            call = Call(self.stages, self.schedule, inputs, len(inputs[names.INPUT.format(0)]))
         else:
             call = TokenCall(self.stages, self.schedule, feed, cache)
+        self._check_ids(call.values)
         self._finish(call)
         outputs = dict(zip(signature.outputs, call.answers))
-        outputs.update((name, outputs[name][:, :length]) for name in signature.per_token_outputs)
+        for name in signature.per_token_outputs if padded is not feed else ():
+            outputs[name] = outputs[name][:, : signature.lengths(feed)[1]]
         if call.route:
             grid = feed["input_ids"].shape if cache is not None else (call.count,)
             outputs[ROUTE_OUTPUT] = np.stack(call.route, axis=1).reshape(*grid, -1)
         return outputs
 
+    def _check_ids(self, values: Arrays) -> None:
+        """A GPU would read past its table, or end the process's use of it."""
+        for name, count in self.schedule.tables.items():
+            if not 0 <= values[name].min() <= values[name].max() < count:
+                raise InputError(
+                    f"An input has ids from {values[name].min()} to {values[name].max()}, and the "
+                    f"model's are 0 to {count - 1}. Check that they come from its own tokenizer."
+                )
+
     def _finish(self, call: Call) -> None:
         with self._lock:
-            if (
-                self.single is not None
-                and call.count == len(call.active) == 1
-                and self._can_feed(call)
-            ):
+            if self.single is not None and self._is_lone(call):
                 self.stages.prepare([self.single])
                 call.one_row(self.single)
             else:
@@ -90,14 +98,15 @@ class Dispatcher:
                 call.finish()
             self.calls, self.round_trips = self.calls + 1, self.round_trips + call.round_trips
 
-    def _can_feed(self, call: Call) -> bool:
-        """The single graph follows a route that the prompt fixed, and cannot choose one."""
+    def _is_lone(self, call: Call) -> bool:
+        """One row or token. The single graph follows a prompt's route, and cannot choose it."""
         wants_route = names.GIVEN_ROUTE in self.schedule.stages[self.single or 0].inputs
-        return not wants_route or call.values[names.GIVEN_ROUTE] is not None
+        has_all = not wants_route or call.values[names.GIVEN_ROUTE] is not None
+        return call.count == len(call.active) == 1 and has_all
 
-    def _lengthened(self, feed: Arrays, length: int) -> Arrays:
+    def _lengthened(self, feed: Arrays) -> Arrays:
         """Padded to one of a few lengths, where the engine gains by it and the model ignores it."""
-        padding = self.signature.padding
+        padding, length = self.signature.padding, self.signature.lengths(feed)[1]
         if not (self.stages.rounds_sizes and length and padding and padding.ignored):
             return feed
         wanted = _LENGTH_STEP * rounded(-(-length // _LENGTH_STEP))

@@ -58,6 +58,7 @@ class Schedule:
     sizes: dict[str, list[int]]  # The least, the usual and the most.
     precision: str
     slots: list[Port] | None  # A language model's cache: one token's entry in each slot.
+    tables: dict[str, int]  # For an input of ids, the rows of the table that it looks up.
     probe: int  # A stage that does next to nothing, to time a round trip with.
     single: int | None = None  # The whole program for one row, with If and Loop.
 
