@@ -51,7 +51,7 @@ def _verdict(found: Mapping[str, Any]) -> str | None:
 
 
 def _rows(timing: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:
-    for phase in [phase for phase in ("prefill", "decode") if phase in timing] or [None]:
+    for phase in [phase for phase in ("prefill", "decode") if phase in timing] or [""]:
         part = timing[phase] if phase else timing
         for name in (name for name in _LOWERINGS if name in part):
             if phase:
