@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -7,6 +8,10 @@ from depthc.cli.main import main
 from tests import models, sentiment
 
 pytest_plugins = ["tests.writing"]
+
+gc.set_threshold(
+    100_000
+)  # Tracing makes many objects, and collecting often takes a tenth of the time.
 
 
 @pytest.fixture(scope="session")
