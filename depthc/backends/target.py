@@ -76,7 +76,7 @@ class Target:
     def has_its_gpu(self) -> bool:
         if self.name == "torch" or not self.is_staged:
             return self.is_staged
-        return self.engine != "onnxruntime" and _has_tensorrt()
+        return self.engine != "onnxruntime" and _why_no_tensorrt() is None
 
     def admit(self, captured: Program) -> Program:
         """Within the target's limits."""
@@ -88,6 +88,8 @@ class Target:
                 "TensorRT's int8 has one scale for a token, which loses a language model's small "
                 "channels. Use fp16."
             )
+        if self.is_staged and self.engine is None and not self.has_its_gpu:
+            say(f"{_why_no_tensorrt()} So here ONNX Runtime checks and runs it, on the CPU.")
         return (self.shapes or Shapes()).limit(captured) if self.is_staged else captured
 
     def plan(self, program: Program) -> list[Step]:
@@ -104,6 +106,10 @@ class Target:
                 f"Cannot write the model to {scratch.path}: {error}. TMPDIR chooses the place."
             ) from error
         _check_against_interpreter(program, engine, self.precision)
+        if self.is_staged and self.precision != "fp32" and not self.has_its_gpu:
+            # ONNX Runtime's CPU kernels widen fp16, so only torch's can show an overflow here.
+            narrow = staged_on_torch(program, "fp16", self.shapes or Shapes(), "cpu")
+            _check_against_interpreter(program, narrow, "fp16")
         return Build(self, program, engine, scratch)
 
     def _engine(self, program: Program, folder: Path) -> Engine:
@@ -132,14 +138,13 @@ class Target:
 
 
 @functools.cache
-def _has_tensorrt() -> bool:
+def _why_no_tensorrt() -> str | None:
     try:
         Gpu()
         import_tensorrt()
     except BackendError as error:
-        say(f"{error} So the artifact is checked, and run here, by ONNX Runtime on the CPU.")
-        return False
-    return True
+        return str(error)
+    return None
 
 
 class Scratch:
@@ -165,9 +170,8 @@ def _check_against_interpreter(program: Program, engine: Engine, precision: str)
         found = engine.run(feed)
         if precision not in _TOLERANCES:
             continue
-        if not _agree(
-            program.signature, feed, found, TorchEngine(program).run(feed), _TOLERANCES[precision]
-        ):
+        expected = TorchEngine(program).run(feed)
+        if not _agree(program.signature, feed, found, expected, _TOLERANCES[precision]):
             remedy = "target='torch' runs any model" if precision == "fp32" else "Use fp32"
             raise BackendError(
                 f"The engine in {precision} and the interpreter disagree on this model, so it was "
@@ -178,6 +182,8 @@ def _check_against_interpreter(program: Program, engine: Engine, precision: str)
 def _agree(
     signature: Signature, feed: Arrays, found: Arrays, expected: Arrays, share: float
 ) -> bool:
+    if any(np.isfinite(expected[n]).all() and not np.isfinite(found[n]).all() for n in expected):
+        return False
     if not np.array_equal(found.get(ROUTE_OUTPUT, 0), expected.get(ROUTE_OUTPUT, 0)):
         return True  # A gate's score can lie within rounding of its threshold.
     for name in signature.outputs:

@@ -8,6 +8,7 @@ import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from depthc.searching.settings import Settings
 from depthc.searching.trials import Case, Run, explore
 from depthc.spans import format_blocks, parse_blocks
 
-_CANDIDATES = 16  # Of the inputs' own paths, those that are tried on all inputs.
+_CANDIDATES = 16  # Of the paths tried on some inputs, those that are then tried on all.
 
 
 @dataclass
@@ -65,9 +66,8 @@ class Experiment:
             def work(number: int) -> Any:
                 evaluator = evaluators[number]
                 evaluator.cost.clear()
-                return list(
-                    evaluator.run({r: paths[r] for r in groups[number]}).values()
-                ), evaluator.cost
+                answers = evaluator.run({row: paths[row] for row in groups[number]})
+                return list(answers.values()), evaluator.cost
 
             parts = self.journal.map(format_blocks(paths[rows[0]]), range(len(groups)), work)
             for _, spent in parts:
@@ -87,32 +87,31 @@ class Experiment:
 
     def shared(self, name: str, rows: Sequence[int], paths: Iterable[Path]) -> Case:
         """The untouched path and these, each on all of the rows."""
-        groups, paths = (
-            self.problem.groups(rows),
-            list(dict.fromkeys([self.edits.untouched, *paths])),
-        )
+        groups = self.problem.groups(rows)
+        paths = list(dict.fromkeys([self.edits.untouched, *paths]))
 
         def work(group: list[int]) -> list[list[Answer]]:
             evaluator = Evaluator(self.problem, self.most_bytes)
-            runs = (
-                dict.fromkeys(group, path) for path in self._track(paths, f"Trying {name} paths")
-            )
-            return [list(evaluator.run(run).values()) for run in runs]
+            tried = self._track(paths, f"Trying {name} paths")
+            return [list(evaluator.run(dict.fromkeys(group, path)).values()) for path in tried]
 
         parts = self.journal.map(" ".join([name, *map(format_blocks, paths)]), groups, work)
         trials = {p: [Answer(*a) for part in parts for a in part[i]] for i, p in enumerate(paths)}
         return Case(self.problem, list(itertools.chain(*groups)), trials)
 
     def candidates(self, cases: Sequence[Case]) -> list[Path]:
-        """The inputs' best paths: first those that gain on the most inputs, then the least cut."""
-        settings, gains = self.settings, Counter[Path]()
+        """The paths that most outdid an input's others: the best of each length, then the next."""
+        gains = Counter[Path]()
         for case in cases:
-            before = case.reward(case.untouched, settings)
-            gains.update({path: case.reward(path, settings) - before for path in case.trials})
-        bests = dict.fromkeys(case.chosen(settings) for case in cases)
-        bests.pop(self.edits.untouched, None)
-        ranked = sorted(bests, key=lambda path: (-gains[path], -len(set(path))))
-        return ranked[: min(_CANDIDATES, settings.simulations)]
+            rewards = {path: case.reward(path, self.settings) for path in case.trials}
+            usual = fmean(rewards.values())
+            gains.update({path: reward - usual for path, reward in rewards.items()})
+        del gains[self.edits.untouched]
+        of_its_length, ranks = Counter[int](), {}
+        for path, _ in gains.most_common():
+            of_its_length[len(path)] += 1
+            ranks[path] = of_its_length[len(path)]
+        return sorted(ranks, key=ranks.__getitem__)[: min(_CANDIDATES, self.settings.simulations)]
 
     def _group(self, numbered: tuple[int, list[int]], count: int) -> dict[str, Any]:
         number, rows = numbered

@@ -99,6 +99,18 @@ def test_a_reward_without_labels_never_reads_them(reward, rows):
     assert (bare.report["agreement"]["search"] == 1) == (reward == "agreement")
 
 
+def test_a_regressor_is_right_within_a_tolerance_and_has_no_confidence(rows):
+    shorter = depthc.compile(
+        sentiment.regressor(), "0-1", processor=sentiment.tokenizer(), target="torch"
+    )
+    data = [row | {"label": shorter.predict(row["text"])[0]["logits"][0]} for row in rows[:18]]
+    accuracy = search(data, sentiment.regressor(), simulations=20).report["accuracy"]
+    assert accuracy["sampling_with_answer_key"] == accuracy["original"]
+    assert accuracy["original"] < accuracy["search_with_answer_key"]
+    with pytest.raises(SearchError, match="no confidence"):
+        search(data, sentiment.regressor(), reward="confidence")
+
+
 def test_routers_learn_the_searched_paths(rows):
     found = search(sentiment.rows(150, seed=6), sentiment.model(), method="dr-llm", simulations=12)
     report, answers = found.report, found.routers.predict([row["text"] for row in rows])

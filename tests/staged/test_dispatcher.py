@@ -115,6 +115,20 @@ def test_fp16_keeps_a_large_stream_and_its_sums_in_fp32():
     torch.testing.assert_close(found, model(ids).logits, atol=0.02, rtol=0)
 
 
+def test_an_overflow_in_fp16_is_refused_though_it_changes_the_route():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4))
+    example = {"input": torch.full((2, 3, 4), 1e6)}
+    with pytest.raises(BackendError, match="in fp16 and the interpreter disagree"):
+        depthc.compile(
+            model, Skip(1, Finite()), example_inputs=example, target=JETSON, precision="fp16"
+        )
+
+
+class Finite(nn.Module):
+    def forward(self, hidden):
+        return hidden.abs().amax((1, 2)) < 1e30
+
+
 class Rounds(nn.Linear):
     def forward(self, x):
         return super().forward(x).isinf() + x

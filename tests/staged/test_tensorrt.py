@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import depthc
+from depthc.backends.target import Target
 from depthc.errors import BackendError
 from depthc.runtime.staged import building, tensorrt
 from depthc.runtime.staged.dispatcher import Dispatcher
@@ -110,7 +111,9 @@ def test_engines_are_kept_and_rebuilt_when_stale_or_damaged(
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
-def test_nothing_falls_back_to_the_cpu_unannounced(artifact, gated):
+def test_nothing_falls_back_to_the_cpu_unannounced(artifact, gated, capsys):
+    Target("tensorrt").admit(models.program("bert"))
+    assert "on the CPU" in capsys.readouterr().err
     with pytest.raises(BackendError, match=r"no NVIDIA driver.*engine='onnxruntime'"):
         depthc.load(artifact)
     with pytest.raises(BackendError, match="cannot take the engine 'tensorrt'"):
