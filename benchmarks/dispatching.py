@@ -10,8 +10,8 @@ import functools
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers as hf
+from policies import gates_on_every_block
 
 import depthc
 from depthc.evaluation.data import read_examples
@@ -20,16 +20,6 @@ from depthc.runtime.timer import speedup, time_in_turn
 
 MODEL = "google-bert/bert-base-uncased"
 PATH = "0-3,5,(6-7)x2,8-11"
-
-
-def skips(span: int) -> list[depthc.Skip]:
-    """Each gate is computed in full, and its bias shuts every other one."""
-    rules = []
-    for number, first in enumerate(range(0, 12, span)):
-        gate = depthc.PooledLinear(768)
-        torch.nn.init.constant_(gate.linear.bias, 1e3 * (-1) ** number)
-        rules.append(depthc.Skip(range(first, first + span), gate))
-    return rules
 
 
 def main() -> None:
@@ -58,7 +48,8 @@ def main() -> None:
         lambda f: chain(**f),
     )
     for span in (1, 3):
-        fast = build(skips(span), target="tensorrt")
+        every_other = [number % 2 == 0 for number in range(12 // span)]
+        fast = build(gates_on_every_block(768, every_other, span), target="tensorrt")
         staged = depthc.load(fast.folder, engine="onnxruntime", threads=2).engine
         compare(f"{12 // span} gates, staged over single", staged.run, staged.lowered("single").run)
 

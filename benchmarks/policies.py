@@ -9,11 +9,11 @@ import torch
 import depthc
 
 
-def gates_on_every_block(width: int, runs: Sequence[bool]) -> depthc.Policy:
+def gates_on_every_block(width: int, runs: Sequence[bool], span: int = 1) -> depthc.Policy:
     """Each gate is computed in full, and cannot be folded, but its bias settles the decision."""
     rules = []
-    for block, opened in enumerate(runs):
+    for number, opened in enumerate(runs):
         gate = depthc.PooledLinear(width)
         torch.nn.init.constant_(gate.linear.bias, 1e3 if opened else -1e3)
-        rules.append(depthc.Skip(block, gate))
+        rules.append(depthc.Skip(range(number * span, (number + 1) * span), gate))
     return depthc.Policy(*rules)

@@ -38,10 +38,9 @@ def fit(budget: Budget, subject: Subject, target: Target) -> Fitted:
     reads_labels = promise.max_drop is not None or (budget.tune and has_labels(examples))
     truth = read_labels(examples, task) if reads_labels else None
 
-    costs = budget.costs or _measured_costs(subject, target, rows, budget.batch_size)
-    if costs is not None:
-        subject = replace(subject, gate_cost=subject.gate_cost + costs.decision_in_blocks)
     if (curve := budget.curve) is None:
+        if costs := budget.costs or _measured_costs(subject, target, rows, budget.batch_size):
+            subject = replace(subject, gate_cost=subject.gate_cost + costs.decision_in_blocks)
         proposal = propose(subject, split.fit, budget)
         curve = Curve(proposal.points, split.data_digest, split.held_out_of_data)
         split = replace(split, fit=split.fit[: proposal.rows_used])

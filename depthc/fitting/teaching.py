@@ -103,7 +103,7 @@ class Teacher:
         with on_fitting_device(self.subject.dense) as dense, bf16:
             for batch in track(batches[len(done) :], "Asking the original"):
                 feed = encoder.feed([rows[index] for index in batch])
-                state = dense.embed({k: torch.tensor(a, device=device) for k, a in feed.items()})
+                state = dense.embed(dense.tensors(feed))
                 for op in [*dense.body, dense.head]:
                     state = op(state)
                 done.append(state.answers[0].float().cpu())

@@ -14,7 +14,6 @@ from depthc.policies.policy import Policy
 from depthc.runtime.manifest import REPORT_FILE
 from depthc.runtime.model import CompiledModel
 from depthc.searching.findings import figure_rows
-from depthc.searching.plots import draw
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,6 +29,8 @@ class SearchResult:
         return "\n".join([*rows, *self.report["summary"]])
 
     def write(self, folder: Path) -> None:
+        from depthc.searching.plots import draw  # Or every compile would import matplotlib.
+
         picture = draw(self.report)
         embedded = base64.b64encode(picture.encode()).decode()
         rows = figure_rows(self.report)
