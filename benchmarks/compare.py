@@ -29,9 +29,9 @@ from policies import gates_on_every_block
 
 import depthc
 from depthc.evaluation.data import read_examples
-from depthc.evaluation.labels import read_labels
 from depthc.evaluation.report import environment
 from depthc.evaluation.running import mean_blocks, run_rows, sample_rows, time_rows, work_done
+from depthc.evaluation.scoring import truth_of
 from depthc.runtime.engine import Engine, OnnxRuntimeEngine
 from depthc.runtime.manifest import MODEL_FILE
 from depthc.runtime.text import Tokens
@@ -116,7 +116,7 @@ class Comparison:
 
     def budget(self, chain: dict[str, Any]) -> dict[str, Any]:
         train, validation = (
-            [example.text for example in read_examples(self.args.data / f"{split}.jsonl")]
+            [example.input for example in read_examples(self.args.data / f"{split}.jsonl")]
             for split in ("train", "validation")
         )
         texts = random.Random(0).sample(train, min(self.args.fit_rows, len(train)))
@@ -131,7 +131,7 @@ class Comparison:
         outputs = run_rows(fast.engine, fast.encoder, self.rows, "Scoring")
         paths, flops = work_done(fast.manifest.plan, outputs, self.rows)
         answers = outputs["logits"].argmax(-1)
-        truth = read_labels(self.examples, fast.manifest.classifier).argmax(-1)
+        truth = truth_of(fast.task, self.examples).argmax(-1)
         found |= {
             "program": str(fast.program).splitlines(),
             "accuracy": float((answers == truth).mean()),
@@ -171,7 +171,7 @@ class Comparison:
     def rows(self) -> list[Tokens]:
         """Shuffled once: a file that is sorted by label is no picture of how requests arrive."""
         random.Random(0).shuffle(self.examples)
-        return self.chain.encoder.encode([example.text for example in self.examples])
+        return self.chain.encoder.encode([example.input for example in self.examples])
 
     @cached_property
     def original(self) -> np.ndarray:

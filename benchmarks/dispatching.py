@@ -32,7 +32,7 @@ def main() -> None:
     )
     chain = build(PATH)
     rows = chain.encoder.encode(
-        [example.text for example in sample_rows(read_examples(args.text), 64)]
+        [example.input for example in sample_rows(read_examples(args.text), 64)]
     )
     feeds = in_arrival_order(chain.encoder, rows, 1)
 

@@ -9,6 +9,7 @@ gates aim for the chain's FLOPs.
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ import depthc
 from depthc.evaluation.data import read_examples
 from depthc.evaluation.language.corpus import perplexity
 from depthc.evaluation.language.tasks import read_task
-from depthc.fitting.language.damage import least_needed
+from depthc.fitting.damage import least_needed
 from depthc.fitting.language.reading import Reading
 from depthc.fitting.language.texts import split_text
 from depthc.fitting.presets import METHODS, Methods
@@ -64,7 +65,9 @@ class Study:
         rows, reading = [tokens for _, tokens in split.fit], Reading(subject, split.holdout)
         methods = Methods(subject, Recipe(flops=1 - dropped / subject.block_count), rows)
         chains = [METHODS[name](methods).rules[0] for name in ("truncate", "shortgpt", "angular")]
-        kept = set(range(subject.block_count)).difference(least_needed(subject, rows, dropped))
+        kept = set(range(subject.block_count)).difference(
+            itertools.islice(least_needed(subject, rows), dropped)
+        )
         chains.append(depthc.Chain(sorted(kept)))
 
         def untrained(chain: Any) -> float:
@@ -75,7 +78,7 @@ class Study:
 
 
 def texts(file: Path) -> list[Any]:
-    return [example.text for example in read_examples(file) if example.text]
+    return [example.input for example in read_examples(file) if example.input]
 
 
 def main() -> None:

@@ -12,10 +12,8 @@ import numpy as np
 
 import depthc
 from depthc.evaluation.data import read_examples
-from depthc.evaluation.labels import read_labels
-from depthc.evaluation.metrics import METRICS, metrics_of
 from depthc.evaluation.running import mean_blocks, run_rows, sample_rows, time_rows, work_done
-from depthc.evaluation.tasks import task_of
+from depthc.evaluation.scoring import scoring_of, truth_of
 from depthc.runtime.engine import Engine
 
 
@@ -24,16 +22,17 @@ class TestSet:
         """Takes a random draw of the rows, up to that many tokens."""
         examples = read_examples(file)
         random.Random(0).shuffle(examples)  # A file sorted by label is not how requests arrive.
-        self.encoder, self.task = like.encoder, task_of(like.manifest)
-        rows = self.encoder.encode([example.text for example in examples])
+        self.encoder, self.task = like.encoder, like.task
+        rows = self.encoder.encode([example.input for example in examples])
         self.rows = rows[: int((np.cumsum([len(row.ids) for row in rows]) <= tokens).sum())]
-        self.truth = read_labels(examples[: len(self.rows)], self.task)
+        self.truth = truth_of(self.task, examples[: len(self.rows)])
 
     def score(self, model: Any) -> dict[str, float]:
         """The task's metrics in points. For one of our artifacts, also the work that it did."""
         outputs = run_rows(getattr(model, "engine", model), self.encoder, self.rows, "Scoring")
         answers = self.task.decide(outputs["logits"])
-        found = {name: 100 * METRICS[name](answers, self.truth) for name in metrics_of(self.task)}
+        metrics = scoring_of(self.task).metrics
+        found = {name: 100 * metric(answers, self.truth) for name, metric in metrics.items()}
         found["rows"] = len(self.rows)
         if isinstance(model, depthc.CompiledModel):
             paths, flops = work_done(model.manifest.plan, outputs, self.rows)

@@ -35,7 +35,9 @@ if TYPE_CHECKING:
     from depthc.policies.rules import Chain as Chain
     from depthc.policies.rules import Exit as Exit
     from depthc.policies.rules import Loop as Loop
+    from depthc.policies.rules import Merge as Merge
     from depthc.policies.rules import Parallel as Parallel
+    from depthc.policies.rules import Retry as Retry
     from depthc.policies.rules import Route as Route
     from depthc.policies.rules import Skip as Skip
     from depthc.policies.rules import Weights as Weights
@@ -59,7 +61,10 @@ _NAMES = {
     "policies.heads": ["TokenHead"],
     "policies.policy": ["Policy"],
     "policies.routers": ["WindowRouter"],
-    "policies.rules": ["AnyPath", "Chain", "Exit", "Loop", "Parallel", "Route", "Skip", "Weights"],
+    "policies.rules": [
+        *("AnyPath", "Chain", "Exit", "Loop", "Merge"),
+        *("Parallel", "Retry", "Route", "Skip", "Weights"),
+    ],
     "training.checkpoint": ["Checkpoints"],
     "runtime.model": ["CompiledModel"],
     "runtime.language": ["LanguageModel"],

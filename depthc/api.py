@@ -75,7 +75,7 @@ def compile(
     if budget and budget.costs and not wanted.is_staged:
         raise PolicyError(f"Costs are for a GPU's targets; the target {target} is timed here.")
     given = budget.earlier if budget else Policy.of(policy)
-    source = SourceModel.of(model, processor, needs_text=budget is not None)
+    source = SourceModel.of(model, processor, reads_data=budget is not None)
     _check_made_for(given, source)
     if budget and not source.is_causal:
         budget.check_labels()
@@ -83,7 +83,7 @@ def compile(
         program = wanted.admit(source.capture(example_inputs, stack))
     if budget:
         fitter = fit_language if program.origin.generates else fit
-        fitted = fitter(budget, Subject.of(source, program, "Budget"), wanted)
+        fitted = fitter(budget, Subject.of(source, program, "Budget", budget.data[0].input), wanted)
         fast = package(fitted.build, fitted.policy, source, {"budget": fitted.findings})
         budget.checkpoints.finish()
         return fast
@@ -130,9 +130,11 @@ def train(
     columns = Columns(text_columns, label_column)
     examples = read_examples(data, columns)
     held_out = None if holdout is None else read_examples(holdout, columns, "holdout")
-    source = SourceModel.of(model, processor, needs_text=True)
+    source = SourceModel.of(model, processor, reads_data=True)
     with working("Capturing the model"):
-        subject = Subject.of(source, wanted.admit(source.capture(None, stack)), "train")
+        subject = Subject.of(
+            source, wanted.admit(source.capture(None, stack)), "train", examples[0].input
+        )
     checkpoints = checkpoints or Checkpoints()
     kind = LanguageTraining if subject.captured.origin.generates else Training
     fitted = kind.of(subject, examples, held_out, settings, given, checkpoints).run(wanted)
@@ -174,7 +176,7 @@ def search(
     Checks({"limit": limit}, SearchError).number("limit", 1, whole=True, optional=True)
     if folder := None if output is None else Path(output):
         check_folder(folder)
-    source = SourceModel.of(model, processor, needs_text=True)
+    source = SourceModel.of(model, processor, reads_data=True)
     with working("Capturing the model"):
         subject = Subject.of(source, target.admit(source.capture(None, stack)), "search")
     problem, own = read_problem(subject, data, holdout, task, Columns(text_columns, label_column))
@@ -192,7 +194,7 @@ def export(
     """Save a static chain, with any trained weights, as an ordinary transformers checkpoint."""
     given = Policy.of(policy)
     check_exportable(given, Path(path))
-    source = SourceModel.of(model, processor, needs_text=True)
+    source = SourceModel.of(model, processor, reads_data=True)
     _check_made_for(given, source)
     with working("Saving the chain"):
         export_chain(source, source.capture(None, stack), given, Path(path))
@@ -224,7 +226,8 @@ def dense_baselines(
         raise ArtifactError(
             f"The weights in {origin.name!r} are not those that were compiled. {remedy}"
         )
-    example = None if asked else fast.encoder.feed(fast.encoder.encode(["a short example text"]))
+    is_text = fast.manifest.text is not None and not asked
+    example = fast.encoder.feed(fast.encoder.encode(["a short example text"])) if is_text else None
     with working("Building the dense model"):
         target = Target(fast.manifest.target, fast.manifest.precision, threads, engine=engine)
         if isinstance(fast.engine, Dispatcher):

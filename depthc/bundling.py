@@ -92,7 +92,7 @@ def _feeds(fast: CompiledModel, data: Any, columns: Columns, sizes: Sequence[int
             feeds += [{name: array[part] for name, array in whole.items()} for part in parts]
         else:
             feeds += _from_texts(
-                fast, [example.text for example in read_examples(data, columns)], size
+                fast, [example.input for example in read_examples(data, columns)], size
             )
     return feeds
 

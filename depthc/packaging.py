@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import shutil
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from depthc.backends.target import Build
 from depthc.evaluation.report import write_report
-from depthc.evaluation.tasks import Regressor
 from depthc.policies.policy import Policy
-from depthc.runtime.classifier import Classifier
 from depthc.runtime.folders import copy_artifact
+from depthc.runtime.images import ImageEncoder
 from depthc.runtime.loader import model_class
 from depthc.runtime.manifest import POLICY_FILE, TOKENIZER_FILE, Manifest, Source
 from depthc.runtime.model import CompiledModel
+from depthc.runtime.text import TextEncoder
 from depthc.sources import SourceModel
 
 
@@ -33,15 +33,15 @@ def package(
         signature=program.signature,
         plan=build.target.plan(program),
         program=str(program),
-        classifier=task if isinstance(task, Classifier) else None,
-        regression=isinstance(task, Regressor),
-        text=encoder.settings if encoder else None,
+        task={"kind": type(task).__name__, **asdict(task)} if task else None,
+        text=encoder.settings if isinstance(encoder, TextEncoder) else None,
+        image=encoder.settings if isinstance(encoder, ImageEncoder) else None,
         language=source.language(program),
         question=source.question,
         sweeps=program.sweeps,
     )
     source.save_description(folder)
-    if encoder is not None:
+    if isinstance(encoder, TextEncoder):
         (folder / TOKENIZER_FILE).write_text(encoder.tokenizer_json, encoding="utf-8")
     Policy(*policy.rules, fingerprint=source.fingerprint, curve=policy.curve).save(
         folder / POLICY_FILE

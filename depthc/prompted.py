@@ -30,7 +30,7 @@ class Prompted(nn.Module):
         self, model: Model, prompt: str, choices: Sequence[str], *, processor: Any = None
     ) -> None:
         super().__init__()
-        source = SourceModel.of(model, processor, needs_text=True)
+        source = SourceModel.of(model, processor, reads_data=True)
         whole: Any = source.module
         if not source.is_causal or source.processor is None:
             raise CaptureError(

@@ -39,6 +39,7 @@ def private_cache(monkeypatch, tmp_path):
 def any_speed(monkeypatch):
     """Takes the clock out of Budget's choice: tests must not depend on timing."""
     monkeypatch.setattr("depthc.fitting.judge.MIN_SPEEDUP", 0)
+    monkeypatch.setattr("depthc.fitting.workshop.Workshop.has_clock", False)
 
 
 @pytest.fixture(name="depthc")

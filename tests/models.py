@@ -7,6 +7,7 @@ import transformers as hf
 from torch import nn
 
 from depthc import PooledLinear, masked_mean
+from depthc.passes.pipeline import apply_policy
 from depthc.sources import SourceModel
 
 WIDTH, DEPTH, VOCABULARY, CLASSES, MAX_LENGTH = 32, 4, 60, 3, 40
@@ -80,12 +81,19 @@ class OwnModel(nn.Module):
 ARCHITECTURES = [*CONFIGS, "own"]
 
 
+_HEADS = {
+    "vit": hf.AutoModelForImageClassification,
+    "tagger": hf.AutoModelForTokenClassification,
+    "answerer": hf.AutoModelForQuestionAnswering,
+}
+
+
 def build(name):
     torch.manual_seed(0)
     if name == "own":
         return OwnModel().eval()
-    auto = hf.AutoModelForImageClassification if name == "vit" else None
-    model = (auto or hf.AutoModelForSequenceClassification).from_config(CONFIGS[name]())
+    auto = _HEADS.get(name, hf.AutoModelForSequenceClassification)
+    model = auto.from_config(CONFIGS.get(name, CONFIGS["bert"])())
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:  # Fresh biases and norms are 0 and 1, which hides mistakes.
@@ -115,6 +123,11 @@ def logits_of(output):
 @functools.cache
 def program(name):
     return SourceModel(model(name)).capture(inputs(name), stack=None)
+
+
+@functools.cache
+def routed(name, policy):
+    return apply_policy(program(name), policy)
 
 
 def feed(name, lengths, seed=1):

@@ -9,7 +9,7 @@ import torch
 
 from depthc.compiler.decoder import CACHE
 from depthc.compiler.program import Program
-from depthc.compiler.tokens import Cache, TokenState
+from depthc.compiler.tokens import ByToken, Cache
 from depthc.runtime.signature import ROUTE_OUTPUT, WATCH_OUTPUT
 
 
@@ -27,7 +27,8 @@ class TorchEngine:
         outputs = dict(zip(self.program.signature.outputs, state.answers, strict=True))
         if state.route:
             route = torch.stack(state.route, dim=1)
-            by_token = isinstance(state, TokenState)
+            by_token = isinstance(state, ByToken)
             outputs[ROUTE_OUTPUT] = state.layout.spread(route) if by_token else route
         outputs |= {WATCH_OUTPUT.format(i): seen for i, seen in enumerate(state.watched)}
-        return {name: tensor.cpu().numpy() for name, tensor in outputs.items()}
+        wide = {n: t.float() if t.dtype == torch.bfloat16 else t for n, t in outputs.items()}
+        return {name: tensor.cpu().numpy() for name, tensor in wide.items()}

@@ -86,7 +86,7 @@ def run_command(
     examples = read_examples(data or texts, Columns(text_columns or (), label_column))
     fast = load(artifact, threads=threads, engine=engine, lowering=lowering)
     if isinstance(fast, LanguageModel):
-        prompts = language.as_prompts([example.text for example in examples], chat, system)
+        prompts = language.as_prompts([example.input for example in examples], chat, system)
         language.run(fast, prompts, batch_size, stream, options | {"path": path})
         return
     if options or chat or stream or system is not None:
@@ -95,7 +95,7 @@ def run_command(
     truncated = 0
     # On a terminal the answers themselves show the progress.
     for start in starts if len(starts) == 1 or sys.stdout.isatty() else track(starts, "Running"):
-        window = [example.text for example in examples[start : start + _RUN_WINDOW]]
+        window = [example.input for example in examples[start : start + _RUN_WINDOW]]
         for answer in fast.predict(window, batch_size, path=path):
             truncated += "truncated" in answer
             print(json.dumps(answer))

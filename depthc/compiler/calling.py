@@ -15,11 +15,16 @@ from depthc.errors import CaptureError
 
 class FlatCall(nn.Module):
     def __init__(
-        self, model: nn.Module, example: Mapping[str, Tensor], options: Mapping[str, Any]
+        self,
+        model: nn.Module,
+        example: Mapping[str, Tensor],
+        options: Mapping[str, Any],
+        finish: nn.Module | None,
     ) -> None:
         super().__init__()
         self.model = model
         self.options = options
+        self.finish = finish
         self.names = list(example)
         parameters = inspect.signature(model.forward).parameters
         self.positional = list(itertools.takewhile(example.__contains__, parameters))
@@ -32,7 +37,8 @@ class FlatCall(nn.Module):
         ]
 
     def call(self, inputs: Mapping[str, Tensor]) -> tuple[str, dict[str, Tensor]]:
-        return named_outputs(self.model(**inputs, **self.options))
+        kind, outputs = named_outputs(self.model(**inputs, **self.options))
+        return kind, outputs if self.finish is None else self.finish(outputs, inputs)
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         inputs = dict(zip(self.names, tensors, strict=True))
@@ -42,6 +48,8 @@ class FlatCall(nn.Module):
             torch._check(tensor.shape[0] == first.shape[0])
             if name in self.per_token:
                 torch._check(tensor.shape[1] == first.shape[1])
+            for axis in (-2, -1) if name == "pixel_mask" else ():
+                torch._check(tensor.shape[axis] == first.shape[axis])
         return tuple(self.call(inputs)[1].values())
 
 

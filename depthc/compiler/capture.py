@@ -11,12 +11,13 @@ from torch import Tensor, nn
 
 from depthc.compiler import ops
 from depthc.compiler.calling import FlatCall
-from depthc.compiler.cutting import Pieces, cut_model
-from depthc.compiler.graphs import dims, results, symbols
+from depthc.compiler.cutting import Section, cut_model
+from depthc.compiler.graphs import Dims, all_real, dims, results, symbols
 from depthc.compiler.padding import find_padding, with_padded_row
+from depthc.compiler.piece import MASK, Piece
 from depthc.compiler.precision import in_float32
 from depthc.compiler.program import Origin, Program
-from depthc.compiler.stacks import choose_stack
+from depthc.compiler.stacks import Stack, choose_stacks
 from depthc.compiler.tracing import Trace, evaluating, trace
 from depthc.compiler.verifier import verify
 from depthc.errors import CaptureError, DepthcError, summary_of
@@ -31,6 +32,9 @@ class Conventions:
     fills: Mapping[str, int] = field(default_factory=dict)  # Values of inputs that may be left out.
     max_length: int | None = None
     ignored: Sequence[str] = ()  # Inputs that it accepts and does not read.
+    free_sides: bool = False  # Whether images come in many sizes.
+    pad_id: int | None = None  # For a model that finds a text's end from its ids.
+    finish: nn.Module | None = None  # From the outputs and the inputs, by name, to the outputs.
 
 
 def capture(
@@ -43,26 +47,31 @@ def capture(
     """Split a model into blocks. The model is left as it was."""
     conventions = conventions or Conventions()
     example = _as_batch(example_inputs)
-    flat = FlatCall(in_float32(model), example, conventions.options)
+    flat = FlatCall(in_float32(model), example, conventions.options, conventions.finish)
     returns, outputs = _call(flat, example)
-    traced = _export(flat, example)
-    found = choose_stack(traced.graph, stack)
-    pieces = cut_model(traced, found)
+    traced = _export(flat, example, conventions.free_sides)
+    stacks = choose_stacks(traced.graph, stack)
+    sections, head = cut_model(traced, stacks)
+    stream = dims(sections[0].lead.stream)
     signature = Signature(
         inputs=_input_specs(traced, example, conventions),
         positional=flat.positional,
         ignored=list(conventions.ignored),
         outputs=list(outputs),
-        per_token_outputs=_per_token_outputs(pieces, list(outputs)),
+        per_token_outputs=_per_token_outputs(stream, head, list(outputs)),
         returns=returns,
-        length_input=_length_input(traced, pieces, example),
+        length_input=_length_input(traced, stream, example),
     )
 
-    origin = Origin(found.name, len(pieces.blocks), example)
-    program = _assemble(origin, pieces, signature)
-    if (padding := find_padding(program)) is not None:
-        origin = replace(origin, example=with_padded_row(example, padding))
-        program = _assemble(origin, pieces, replace(signature, padding=padding))
+    body, first = _body(stacks, sections), sections[0]
+    origin = Origin(",".join(s.name for s in stacks), sum(len(s.blocks) for s in sections), example)
+    program = Program(
+        origin, ops.Embed(first.lead, first.row_axes, signature), body, ops.Head(head)
+    )
+    if (padding := find_padding(program, conventions.pad_id)) is not None:
+        origin = replace(origin, example=with_padded_row(example, padding, conventions.pad_id))
+        embed = ops.Embed(first.lead, first.row_axes, replace(signature, padding=padding))
+        program = Program(origin, embed, body, program.head)
     _check_against_model(program, flat)
     return verify(program)
 
@@ -74,7 +83,8 @@ def other_shape(program: Program) -> dict[str, Tensor]:
         tensor = program.origin.example[spec.name][-1:]
         for index, axis in enumerate(spec.axes, start=1):
             if axis.low < tensor.shape[index]:
-                tensor = tensor.narrow(index, 0, tensor.shape[index] - 1)
+                kept = torch.arange(tensor.shape[index])  # A head may look for the last token.
+                tensor = tensor.index_select(index, kept[kept != len(kept) // 2])
         inputs[spec.name] = tensor
     return inputs
 
@@ -116,9 +126,9 @@ def _call(flat: FlatCall, inputs: Mapping[str, Tensor]) -> tuple[str, dict[str, 
         ) from error
 
 
-def _export(flat: FlatCall, example: Mapping[str, Tensor]) -> Trace:
-    # An image's sides stay fixed; a sequence's axes are free unless the model fixes them.
-    free_axes = [range(1, tensor.ndim if tensor.ndim <= 3 else 1) for tensor in example.values()]
+def _export(flat: FlatCall, example: Mapping[str, Tensor], free_sides: bool) -> Trace:
+    # A sequence's axes are free unless the model fixes them.
+    free_axes = [range(1, t.ndim) if t.ndim <= 3 else (2, 3) * free_sides for t in example.values()]
     try:
         return trace(flat, list(example.values()), free_axes)
     except Exception as error:
@@ -154,23 +164,38 @@ def _input_specs(
     ]
 
 
-def _length_input(traced: Trace, pieces: Pieces, example: Mapping[str, Tensor]) -> str | None:
+def _length_input(traced: Trace, stream: Dims, example: Mapping[str, Tensor]) -> str | None:
     """The input whose second axis sets the stream's length."""
-    length = set().union(*map(symbols, dims(pieces.embedding.stream)[1:2]))
+    if any(tensor.ndim > 3 for tensor in example.values()):
+        return None
+    length = set().union(*map(symbols, stream[1:2]))
     pairs = zip(example, traced.inputs, strict=True)
     return next((name for name, node in pairs if length.intersection(dims(node)[1:2])), None)
 
 
-def _per_token_outputs(pieces: Pieces, names: list[str]) -> list[str]:
-    stream = dims(pieces.embedding.stream)
-    pairs = zip(names, results(pieces.head.graph), strict=True)
+def _per_token_outputs(stream: Dims, head: Piece, names: list[str]) -> list[str]:
+    pairs = zip(names, results(head.graph), strict=True)
     return [name for name, node in pairs if len(stream) == 3 and dims(node)[:2] == stream[:2]]
 
 
-def _assemble(origin: Origin, pieces: Pieces, signature: Signature) -> Program:
-    blocks = [ops.Block(index, piece) for index, piece in enumerate(pieces.blocks)]
-    embed = ops.Embed(pieces.embedding, pieces.row_axes, signature)
-    return Program(origin, embed, blocks, ops.Head(pieces.head))
+def _body(stacks: Sequence[Stack], sections: Sequence[Section]) -> list[ops.Op]:
+    """The blocks of all stacks are numbered in one run."""
+    body: list[ops.Op] = []
+    for stack, section in zip(stacks, sections, strict=True):
+        first = sum(len(op.blocks) for op in body)
+        body += [_bridge(stack, section, first)] if body else []
+        body += [ops.Block(index, piece) for index, piece in enumerate(section.blocks, first)]
+    return body
+
+
+def _bridge(stack: Stack, section: Section, first: int) -> ops.Bridge:
+    """Where the tokens are other ones from here on, so is their mask."""
+    graph, row_axes = section.lead.copy_graph(), dict(section.row_axes)
+    if dims(results(graph)[0])[:2] != dims(section.lead.stream)[:2]:
+        with graph.inserting_before(graph.output_node()):
+            mask, row_axes[MASK] = all_real(graph, results(graph)[0]), 0
+        graph.output_node().args = ((*results(graph), mask),)
+    return ops.Bridge(Piece(section.lead, graph), row_axes, stack.name, first)
 
 
 @torch.no_grad()

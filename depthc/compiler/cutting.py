@@ -1,4 +1,4 @@
-"""Cuts a traced graph into pieces: the embedding, one piece a block, and the head."""
+"""Cuts a traced graph into pieces: the embedding, the blocks, any bridges, and the head."""
 
 from __future__ import annotations
 
@@ -24,45 +24,53 @@ from depthc.compiler.piece import HIDDEN, Piece
 from depthc.compiler.stacks import Stack
 from depthc.compiler.tracing import Trace
 
-_EMBEDDING = -1
-
 
 @dataclass(frozen=True)
-class Pieces:
-    embedding: Piece  # Gives the stream, then each side input.
+class Section:
+    """A stack, and the piece that leads to it: the embedding, or a bridge from the one before."""
+
+    lead: Piece  # Gives the stream, then each side input that it makes.
+    row_axes: dict[str, int | None]  # For each of those; None when all rows share it.
     blocks: list[Piece]
-    head: Piece
-    row_axes: dict[str, int | None]  # For each side input; None when all rows share it.
 
 
-def cut_model(trace: Trace, stack: Stack) -> Pieces:
-    """Whatever a block reads besides the stream and its weights becomes a side input.
+def cut_model(trace: Trace, stacks: Sequence[Stack]) -> tuple[list[Section], Piece]:
+    """The sections and the head.
 
-    The embedding computes those once, even where the model computed them inside a block.
+    Whatever a block reads besides the stream and its weights becomes a side input. The first lead
+    that can compute it does so, once, even where the model computed it inside a block.
     """
-    batch = dims(trace.inputs[0])[0]
-    owners = _owners(trace.graph, stack)
-    constants = constant_nodes(trace.graph)
+    batch, constants = dims(trace.inputs[0])[0], constant_nodes(trace.graph)
+    owners = _owners(trace.graph, stacks)
     sides: dict[fx.Node, str] = {}
 
-    def piece(index: int, entry: fx.Node, ends: Sequence[fx.Node]) -> Piece:
+    def maker(node: fx.Node) -> int:
+        return max((n for n, s in enumerate(stacks, 1) if node in s.carried), default=0)
+
+    def piece(entry: fx.Node, ends: Sequence[fx.Node], is_own: Callable[[fx.Node], bool]) -> Piece:
         def side_name(node: fx.Node) -> str | None:
-            if node in constants or owners.get(node) == index or not _splits_by_row(node, batch):
+            if node in constants or is_own(node) or not _splits_by_row(node, batch):
                 return None
             return sides.setdefault(node, f"side_{len(sides)}")
 
         return cut(trace, {entry: HIDDEN}, ends, side_name)
 
-    spans = enumerate(itertools.pairwise(stack.boundaries))
-    blocks = [piece(index, entry, [end]) for index, (entry, end) in spans]
-    head = piece(len(blocks), stack.boundaries[-1], results(trace.graph))
-    inputs = {node: f"input_{index}" for index, node in enumerate(trace.inputs)}
-    embedding = cut(trace, inputs, [stack.boundaries[0], *sides])
-    row_axes = {
-        name: dims(node).index(batch) if batch in dims(node) else None
-        for node, name in sides.items()
-    }
-    return Pieces(embedding, blocks, head, row_axes)
+    def after(entry: fx.Node, ends: Sequence[fx.Node], owner: fx.Node) -> Piece:
+        return piece(entry, ends, lambda node: owners.get(node) is owner)
+
+    blocks = [[after(a, [b], b) for a, b in itertools.pairwise(s.boundaries)] for s in stacks]
+    head = after(stacks[-1].boundaries[-1], results(trace.graph), trace.graph.output_node())
+    sections = []
+    for number in reversed(range(len(stacks))):  # A later lead may ask an earlier one for more.
+        made = [node for node in sides if maker(node) == number]
+        ends = [stacks[number].boundaries[0], *made]
+        if number:
+            lead = piece(stacks[number - 1].boundaries[-1], ends, lambda n: maker(n) == number)  # noqa: B023
+        else:
+            lead = cut(trace, {node: f"input_{i}" for i, node in enumerate(trace.inputs)}, ends)
+        axes = {sides[n]: dims(n).index(batch) if batch in dims(n) else None for n in made}
+        sections.append(Section(lead, axes, blocks[number]))
+    return sections[::-1], head
 
 
 def cut(
@@ -113,14 +121,17 @@ def cut_piece(owner: Piece, inputs: Mapping[fx.Node, str], ends: Sequence[fx.Nod
     return cut(Trace(ends[0].graph, [], owner.weights, {}), inputs, ends, side_name)
 
 
-def _owners(graph: fx.Graph, stack: Stack) -> dict[fx.Node, int]:
-    """The one piece that computes each node: a block's index, the next index for the head."""
-    owners: dict[fx.Node, int] = {}
+def _owners(graph: fx.Graph, stacks: Sequence[Stack]) -> dict[fx.Node, fx.Node | None]:
+    """For each node, the end of the one block that computes it, or the output for the head."""
+    ends = [(end, stack) for stack in stacks for end in stack.boundaries[1:]]
+    ends.append((graph.output_node(), stacks[-1]))
+    owners: dict[fx.Node, fx.Node | None] = {}
     for node in reversed(graph.nodes):
-        place = bisect.bisect_left(stack.boundaries, node) - 1
+        end, stack = ends[bisect.bisect_left(ends, node, key=lambda pair: pair[0])]
         users = {owners[user] for user in node.users if op_name(user) != "sym_size"}
-        private = node in stack.carried or node.op == "output" or users == {place}
-        owners[node] = place if private and node.op != "placeholder" else _EMBEDDING
+        private = node in stack.carried or node.op == "output" or users == {end}
+        is_before = end is stack.boundaries[1] and node <= stack.boundaries[0]
+        owners[node] = end if private and node.op != "placeholder" and not is_before else None
     return owners
 
 

@@ -72,8 +72,7 @@ class TokenAnswer(ops.Head):
 
     def forward(self, state: State) -> State:
         assert isinstance(state, TokenState)
-        grid = state.layout.spread(state.everyone().hidden.squeeze(1))
-        return replace(state, answers=self.piece(grid[:, -state.kept :]))
+        return replace(state, answers=self.piece(state.grid()[:, -state.kept :]))
 
 
 def _giving(piece: Piece, ends: list[torch.fx.Node]) -> Piece:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +15,13 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from depthc.compiler import ops
 from depthc.compiler.decoder import CachedBlock
+from depthc.compiler.fixed import FixedRouting
 from depthc.compiler.graphs import (
     EXPERT_PRODUCTS,
     constant_nodes,
     dims,
+    example_shape,
+    example_size,
     expression,
     is_tensor,
     op_name,
@@ -42,18 +46,48 @@ def plan_of(program: Program, packed: bool) -> list[Step]:
     program = program.with_body([op for op in program.body if not isinstance(op, ops.ReadPath)])
     if program.origin.generates:
         return _token_plan(program)
-    cost = functools.cache(lambda piece: piece_cost(piece, packed))
+    # An image's side is not a row's length, so its pieces are counted at the example's size.
+    by_length = getattr(dims(program.stream_at(0))[1], "is_Symbol", False)
+    cost = functools.cache(lambda p: piece_cost(p, packed) if by_length else _example_cost(p))
 
     def step(op: ops.Op) -> Step:
         kind = type(op).__name__.lower()
+        if isinstance(op, FixedRouting):
+            return Step(kind, op.blocks, cost(op.piece), Cost(), op.part)
+        if program.routes_tokens:
+            return _grid_step(program, op, cost)
         if isinstance(op, ops.SpanControl):
             span = sum((cost(block.piece) for block in op.body), Cost())
             return Step(kind, op.blocks, span, cost(op.gate), op.part, cap=op.cap)
         total = sum((cost(piece) for piece in op.modules() if isinstance(piece, Piece)), Cost())
         return Step(kind, op.blocks, total, Cost(), op.part)
 
-    embed = Step("embed", [], piece_cost(program.embed.piece, packed=False), Cost())
-    return [embed, *map(step, [*program.body, program.head])]
+    first = piece_cost(program.embed.piece, False) if by_length else cost(program.embed.piece)
+    return [Step("embed", [], first, Cost()), *map(step, [*program.body, program.head])]
+
+
+def _grid_step(program: Program, op: ops.Op, cost: Callable[[Piece], Cost]) -> Step:
+    """Where tokens take their own routes: what a row pays, and what each of its tokens does."""
+
+    def by_token(*pieces: Piece | None) -> int:
+        lengths = {p: example_shape(next(iter(p.graph.nodes)))[1] for p in pieces if p}
+        return sum(_example_cost(piece).fixed // length for piece, length in lengths.items())
+
+    if isinstance(op, ops.Head):
+        if any(isinstance(other, ops.Exit) for other in program.body):
+            return Step("head", [], Cost(), Cost(), token_cost=by_token(op.piece))
+        return Step("head", [], cost(op.piece), Cost())
+    blocks: list[Any] = [op] if isinstance(op, ops.Block) else getattr(op, "body", [])
+    return Step(
+        type(op).__name__.lower() if isinstance(op, ops.Control) else "block",
+        op.blocks,
+        sum((cost(block.mix) for block in blocks), Cost()),
+        Cost(),
+        op.part,
+        cap=getattr(op, "cap", 1),
+        token_cost=sum(by_token(block.query, block.piece) for block in blocks),
+        token_gate_cost=by_token(getattr(op, "gate", None), getattr(op, "head", None)),
+    )
 
 
 def _token_plan(program: Program) -> list[Step]:
@@ -87,18 +121,34 @@ def _token_plan(program: Program) -> list[Step]:
 def piece_cost(piece: Piece, packed: bool) -> Cost:
     """The cost of one row. Work on weights alone is done once, at compile time, and is free."""
     stream = dims(piece.stream)
-    constants = constant_nodes(piece.graph)
     packable = packable_nodes(piece.graph, piece.stream) if packed else set()
     total = Cost()
-    for node in piece.graph.nodes:
-        if op_name(node) in _PRODUCTS and node not in constants:
-            counts = [_count(node.target, *_meta_call(node, stream, n)) for n in _LENGTHS]
-            square, linear, fixed = (round(term) for term in np.polyfit(_LENGTHS, counts, 2))
-            if node in packable:
-                total += Cost(fixed, per_token=linear)
-            else:
-                total += Cost(fixed, per_position=linear, per_pair=square)
+    for node in _products(piece):
+        counts = [_count(node.target, *_meta_call(node, stream, n)) for n in _LENGTHS]
+        square, linear, fixed = (round(term) for term in np.polyfit(_LENGTHS, counts, 2))
+        if node in packable:
+            total += Cost(fixed, per_token=linear)
+        else:
+            total += Cost(fixed, per_position=linear, per_pair=square)
     return total
+
+
+def _example_cost(piece: Piece) -> Cost:
+    """Of one row of the example that the piece was traced on."""
+
+    def shaped(source: fx.Node) -> Any:
+        if not is_tensor(source):
+            return example_size(value(source))
+        return _Shaped(example_shape(source), value(source).dtype)
+
+    calls: Any = (fx.map_arg((n.target, n.args, n.kwargs), shaped) for n in _products(piece))  # type: ignore[type-var]
+    total = sum(_count(*call) for call in calls)
+    return Cost(total // example_shape(next(iter(piece.graph.nodes)))[0])
+
+
+def _products(piece: Piece) -> list[fx.Node]:
+    constants = constant_nodes(piece.graph)
+    return [n for n in piece.graph.nodes if op_name(n) in _PRODUCTS and n not in constants]
 
 
 @dataclass(frozen=True)

@@ -104,3 +104,9 @@ def replace_node(node: fx.Node, replacement: fx.Node) -> None:
     replacement.meta["val"] = value(node)
     node.replace_all_uses_with(replacement)
     node.graph.erase_node(node)
+
+
+def all_real(graph: fx.Graph, stream: fx.Node) -> fx.Node:
+    """Add the mask of a stream that has no padding."""
+    sizes = [emit(graph, aten.sym_size.int, stream, axis) for axis in (0, 1)]
+    return emit(graph, aten.new_ones.default, stream, sizes, dtype=torch.bool)

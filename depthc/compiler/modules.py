@@ -24,53 +24,68 @@ _traces: dict[Hashable, Trace] = {}
 
 
 class _Adapter(nn.Module):
-    """Lets a module leave out the mask, and give a score as [rows, 1] or as a bool."""
+    """Lets a module leave out the mask, and give a score as [rows, 1] or as a bool.
 
-    def __init__(self, module: nn.Module, scores: bool) -> None:
+    A map of [rows, channels, height, width] reaches it as tokens, one for each pixel.
+    """
+
+    def __init__(self, module: nn.Module, scores: bool, is_map: bool = False) -> None:
         super().__init__()
         self.module = copy.deepcopy(module).to("cpu", torch.float32).eval()
-        self.scores = scores
+        self.scores, self.is_map = scores, is_map
         parameters = inspect.signature(module.forward).parameters.values()
         self.takes_one = len(parameters) == 1 and not any(
             parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters
         )
 
-    def forward(self, *tensors: Tensor) -> tuple[Tensor]:
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         for tensor in tensors[1:]:
             torch._check(tensor.shape[0] == tensors[0].shape[0])
             torch._check(tensor.shape[1] == tensors[0].shape[1])
+        if self.is_map:
+            pixels = tensors[0].flatten(2).transpose(1, 2)
+            tensors = pixels, pixels.new_ones(pixels.shape[:2], dtype=torch.bool)
         result = self.module(*tensors[: 1 if self.takes_one else None])
+        if isinstance(result, tuple | list):  # The head of a model with several outputs.
+            return tuple(part.float() for part in result)
         if self.scores and result.ndim == 2 and result.shape[1] == 1:
             result = result.squeeze(1)
         return (result.float(),)
 
 
 def stream_reader(
-    program: Program, module: nn.Module, *, scores: bool = False, per_token: bool = False
+    program: Program,
+    block: int,
+    module: nn.Module,
+    *,
+    scores: bool = False,
+    per_token: bool = False,
 ) -> Piece:
-    """A piece for `module(hidden, mask)`. `scores` says that it gives one number a row.
+    """A piece for `module(hidden, mask)` beside a block. `scores` says that it gives one a row.
 
     With `per_token` its rows are one token long, so it cannot see what comes later.
     """
-    stream = program.embed.piece.stream
+    stream = program.stream_at(block)
     hidden = _random_rows(example_shape(stream))
     hidden = hidden[:, :1].contiguous() if per_token else hidden
     mask = torch.ones(hidden.shape[:2], dtype=torch.bool)
     free = [] if per_token else _free_axes(dims(stream))
     inputs = {HIDDEN: hidden, MASK: mask}
-    piece = _piece(_Adapter(module, scores), inputs, [free, [axis for axis in free if axis == 1]])
+    piece = _piece(
+        _Adapter(module, scores, hidden.ndim == 4),
+        inputs,
+        [free, [axis for axis in free if axis == 1]],
+    )
     _check_rows_stand_alone(program, piece, hidden, mask)
     piece.meta["source"] = module  # Training hands the piece's weights back to it.
     return piece
 
 
 def answer_reader(head: Piece, gate: nn.Module, history: int = 0) -> Piece:
-    """A piece for `gate(answers, *earlier)`, which scores what `head` gives."""
-    answers = results(head.graph)[0]
-    example = {
-        f"answers_{back}": _random_rows(example_shape(answers)) for back in range(history + 1)
-    }
-    return _piece(_Adapter(gate, scores=True), example, [_free_axes(dims(answers))] * len(example))
+    """A piece for `gate(*answers, *earlier)`, which scores what `head` gives."""
+    answers = results(head.graph) + results(head.graph)[:1] * history
+    example = {f"answers_{n}": _random_rows(example_shape(node)) for n, node in enumerate(answers)}
+    return _piece(_Adapter(gate, scores=True), example, [_free_axes(dims(n)) for n in answers])
 
 
 def source_weights(piece: Piece) -> dict[str, Tensor]:
@@ -118,7 +133,7 @@ def _trace_once(adapter: _Adapter, inputs: list[Tensor], free_axes: list[list[in
 def _check_rows_stand_alone(program: Program, piece: Piece, hidden: Tensor, mask: Tensor) -> None:
     """A row must get the same result alone as it does padded and among others."""
     alone = hidden[:1], mask[:1]
-    if program.signature.padding is not None:
+    if program.signature.padding is not None and hidden.ndim == 3:
         length = (hidden.shape[1] + 1) // 2
         mask = mask.clone()
         mask[0, length:] = False

@@ -97,12 +97,38 @@ class Parallel(Op):
         return replace(state, hidden=torch.stack(streams).mean(0))
 
 
-class Control(Op):
-    """An op whose gate decides per row, and which adds one count per row to the route."""
+class Bridge(Op):
+    """Makes another stream, and perhaps side inputs: for the next stack, or to start again."""
 
-    def __init__(self, gate: Piece) -> None:
+    def __init__(
+        self,
+        piece: Piece,
+        row_axes: Mapping[str, int | None],
+        stack: str | None = None,
+        first: int = 0,
+    ) -> None:
+        super().__init__()
+        self.piece = piece
+        self.row_axes = row_axes
+        self.stack = stack  # The one that it leads to, whose blocks count from `first`.
+        self.first = first
+
+    def forward(self, state: State) -> State:
+        if len(state.rows) == 0:
+            return state
+        hidden, *made = state.call(self.piece)
+        sides = {**state.sides, **dict(zip(self.row_axes, made, strict=True))}
+        axes = {**state.row_axes, **self.row_axes}
+        return replace(state, hidden=hidden, sides=sides, row_axes=axes)
+
+
+class Control(Op):
+    """An op whose gate decides for each row or token, and which adds their counts to the route."""
+
+    def __init__(self, gate: Piece, per_token: bool) -> None:
         super().__init__()
         self.gate = gate
+        self.per_token = per_token
 
     def forward(self, state: State) -> State:
         if len(state.rows) == 0:
@@ -116,15 +142,14 @@ class Control(Op):
 class SpanControl(Control):
     """A control op that runs a span of blocks up to `cap` times.
 
-    In a language model the gate decides for each token, or else once, from the prompt.
+    A language model's gate that is not `per_token` decides once, from the prompt.
     """
 
     def __init__(
         self, span: Sequence[Block], gate: Piece, cap: int = 1, per_token: bool = False
     ) -> None:
-        super().__init__(gate)
+        super().__init__(gate, per_token)
         self.cap = cap
-        self.per_token = per_token
         self.span = nn.Sequential(*span)
         self.part = next((block.part for block in span), None)
 
@@ -183,8 +208,10 @@ class Exit(Control):
     With a `history`, the gate also reads the answers of that many exits before it, latest first.
     """
 
-    def __init__(self, head: Piece, gate: Piece, threshold: float, history: int = 0) -> None:
-        super().__init__(gate)
+    def __init__(
+        self, head: Piece, gate: Piece, threshold: float, history: int = 0, per_token: bool = False
+    ) -> None:
+        super().__init__(gate, per_token)
         self.head = head
         self.threshold = threshold
         self.history = history
@@ -199,10 +226,10 @@ class Exit(Control):
 
 
 class Leave(Control):
-    """A language model's exit: tokens that score above `threshold` go straight to the head."""
+    """Tokens that score above `threshold` go straight to the model's own head."""
 
     def __init__(self, gate: Piece, threshold: float) -> None:
-        super().__init__(gate)
+        super().__init__(gate, per_token=True)
         self.threshold = threshold
 
     def decide(self, state: State) -> State:

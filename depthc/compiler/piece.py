@@ -14,6 +14,7 @@ from depthc.compiler.graphs import placeholders, results, value
 # The names under which a piece asks for the residual stream and for its padding mask.
 HIDDEN = "hidden"
 MASK = "mask"
+QUERIES = "queries"  # In a block that is opened for some of its tokens.
 VISITS = "visits"  # Where the path is an input: 1 for each visit that is on it.
 
 

@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from depthc.compiler import ops
+from depthc.compiler.fixed import WHOLE, TopTokens
+from depthc.compiler.merging import Merge
 from depthc.compiler.piece import Piece
 from depthc.spans import format_blocks
 
@@ -19,7 +21,7 @@ def format_program(embed: ops.Embed, body: Sequence[ops.Op]) -> str:
 
 
 def describe(op: ops.Op) -> str:
-    return _action(op) + ", for each token" * (isinstance(op, ops.SpanControl) and op.per_token)
+    return _action(op) + ", for each token" * (isinstance(op, ops.Control) and op.per_token)
 
 
 def _action(op: ops.Op) -> str:
@@ -28,6 +30,14 @@ def _action(op: ops.Op) -> str:
             return _blocks([op])
         case ops.Parallel():
             return f"average {_blocks(op.body)} side by side"
+        case ops.Bridge():
+            return f"bridge to {op.stack}" if op.stack else "start again"
+        case TopTokens():
+            half = f" {op.part}" if op.part else ""
+            span = f"{_numbered(op.indices)}{half}"
+            return f"{span} for the top {_shares(op.shares)} of the tokens by {_name(op.gate)}"
+        case Merge():
+            return f"merge tokens in {_numbered(op.indices)}, down to {_shares(op.shares)}"
         case ops.Skip():
             return f"skip {_blocks(op.body)} unless {_name(op.gate)} > 0"
         case ops.Loop():
@@ -37,7 +47,7 @@ def _action(op: ops.Op) -> str:
         case ops.Exit():
             return f"exit with {_name(op.head)} if {_name(op.gate)} > {op.threshold:.3g}"
         case ops.Leave():
-            return f"exit if {_name(op.gate)} > {op.threshold:.3g}, for each token"
+            return f"exit if {_name(op.gate)} > {op.threshold:.3g}"
         case ops.ReadPath():
             blocks = format_blocks(range(op.block_count))
             return f"any path through blocks {blocks} that turns back at most {op.sweeps - 1} times"
@@ -59,13 +69,20 @@ def _is_whole_block(op: ops.Op) -> bool:
 
 
 def _blocks(blocks: Sequence[ops.Block]) -> str:
-    noun = "block" if len(blocks) == 1 else "blocks"
-    text = f"{noun} {format_blocks([block.index for block in blocks])}"
+    text = _numbered([block.index for block in blocks])
     if blocks and blocks[-1].part is not None:
         text += f" {blocks[-1].part}"
     if blocks and blocks[-1].position is not None:
         text += f" (ending on position {blocks[-1].position} only)"
     return text
+
+
+def _numbered(indices: Sequence[int]) -> str:
+    return f"{'block' if len(indices) == 1 else 'blocks'} {format_blocks(indices)}"
+
+
+def _shares(shares: Sequence[int]) -> str:
+    return "/".join(f"{100 * share / WHOLE:.0f}" for share in shares) + "%"
 
 
 def _name(piece: Piece) -> str:

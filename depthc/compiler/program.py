@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,16 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from depthc.compiler.ops import Embed, Head, Op, ReadPath, SpanControl
+from depthc.compiler.graphs import dims, results
+from depthc.compiler.ops import Block, Bridge, Control, Embed, Head, Op, ReadPath, SpanControl
 from depthc.compiler.printer import format_program
 from depthc.runtime.signature import Signature
 
 
 @dataclass(frozen=True)
 class Origin:
-    """The stack that a Program was captured from."""
+    """What a Program was captured from."""
 
-    stack: str
+    stack: str  # Several have commas between them.
     block_count: int
     example: Mapping[str, Tensor]  # A padded batch that the model takes, for checks.
     generates: bool = False  # Whether it is a causal language model that can take a cache.
@@ -54,6 +56,40 @@ class Program(fx.GraphModule):
         """The ops between the embedding and the head, in order."""
         calls = [node for node in self.graph.nodes if node.op == "call_module"]
         return [getattr(self, node.target) for node in calls[1:-1]]
+
+    @property
+    def bridges(self) -> list[Bridge]:
+        """Those between stacks."""
+        return [op for op in self.body if isinstance(op, Bridge) and op.stack]
+
+    @property
+    def plain_blocks(self) -> list[Block]:
+        return [op for op in self.body if isinstance(op, Block)]
+
+    @property
+    def leads(self) -> list[Embed | Bridge]:
+        """What makes the stream and the side inputs of each stack."""
+        return [self.embed, *self.bridges]
+
+    def stream_at(self, block: int) -> fx.Node:
+        lead = self.leads[sum(bridge.first <= block for bridge in self.bridges)]
+        return results(lead.piece.graph)[0]
+
+    def width_at(self, block: int) -> int:
+        """A token's features, or a pixel's channels."""
+        shape = dims(self.stream_at(block))
+        return shape[1 if len(shape) == 4 else -1]
+
+    @property
+    def sides(self) -> dict[str, fx.Node]:
+        made = (zip(o.row_axes, results(o.piece.graph)[1:], strict=True) for o in self.leads)
+        return dict(itertools.chain(*made))
+
+    @property
+    def routes_tokens(self) -> bool:
+        """Whether it is no language model, and its tokens take routes of their own."""
+        by_token = any(isinstance(op, Control) and op.per_token for op in self.body)
+        return by_token and not self.origin.generates
 
     @property
     def routes_by_prompt(self) -> bool:

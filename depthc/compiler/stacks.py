@@ -7,6 +7,7 @@ exactly one value of one shape, the residual stream, to the next.
 from __future__ import annotations
 
 import itertools
+import math
 import re
 from dataclasses import dataclass
 
@@ -17,14 +18,15 @@ from depthc.compiler.graphs import (
     constant_nodes,
     descendants,
     dims,
+    example_shape,
     is_tensor,
     op_name,
     value,
 )
 from depthc.errors import CaptureError
 
-# A stack with less than this share of the largest one's weights is part of a head, not a rival.
-RIVAL_SHARE = 0.1
+# A stack with less than this share of the largest one's weights, and of its work, is a head's.
+_LEAST_SHARE = 0.1
 
 Call = list[fx.Node]
 
@@ -36,27 +38,36 @@ class Stack:
     carried: set[fx.Node]  # Every node that depends on block 0's work.
     weight_count: int
 
+    @property
+    def work(self) -> int:
+        """Roughly: every weight meets every token or pixel."""
+        _, *sizes = example_shape(self.boundaries[0])
+        return self.weight_count * math.prod(sizes[1:] if len(sizes) > 2 else sizes[:-1])
+
 
 class _NotAStackError(Exception):
     """Says why a list of modules that looks like a stack is not one."""
 
 
-def choose_stack(graph: fx.Graph, name: str | None) -> Stack:
-    """The stack of that name, or the model's only one."""
+def choose_stacks(graph: fx.Graph, names: str | None) -> list[Stack]:
+    """Those named, with commas between them, or else all. They come in the order that they run."""
     stacks, refusals = _find_stacks(graph)
-    if name is not None and name in stacks:
-        return stacks[name]
-    outermost = _outermost(list(stacks.values()))
-    if name is None and len(outermost) == 1:
-        return outermost[0]
-    found = ", ".join(f"{s.name!r} ({len(s.boundaries) - 1} blocks)" for s in outermost)
-    if name is not None:
-        reason = f"{refusals[name]}; " if name in refusals else ""
-        raise CaptureError(f"{name!r} is not a block stack: {reason}found {found or 'none'}.")
-    if outermost:
+    chosen = _outermost(list(stacks.values()))
+    found = ", ".join(f"{s.name!r} ({len(s.boundaries) - 1} blocks)" for s in chosen)
+    if names is not None:
+        wanted = dict.fromkeys(name.strip() for name in names.split(","))
+        for name in (name for name in wanted if name not in stacks):
+            reason = f"{refusals[name]}; " if name in refusals else ""
+            raise CaptureError(f"{name!r} is not a block stack: {reason}found {found or 'none'}.")
+        chosen = [stacks[name] for name in wanted]
+    chosen.sort(key=lambda stack: stack.boundaries[1])
+    if any(min(b.carried) <= a.boundaries[-1] for a, b in itertools.pairwise(chosen)):
         raise CaptureError(
-            f"The model has several block stacks: {found}. Name one with stack= or --stack."
+            f"The model has block stacks that run within each other: {found}. Name one with "
+            "stack= or --stack."
         )
+    if chosen:
+        return chosen
     reasons = "".join(f" In {where!r}, {why}." for where, why in list(refusals.items())[:2])
     raise CaptureError(
         "The model has no block stack: expected two or more modules called in a row (as in an "
@@ -80,13 +91,12 @@ def _find_stacks(graph: fx.Graph) -> tuple[dict[str, Stack], dict[str, str]]:
 
 
 def _outermost(stacks: list[Stack]) -> list[Stack]:
-    largest = max((stack.weight_count for stack in stacks), default=0)
+    weights = _LEAST_SHARE * max((stack.weight_count for stack in stacks), default=0)
+    work = _LEAST_SHARE * max((stack.work for stack in stacks), default=0)
     kept: list[Stack] = []
     for stack in stacks:  # A parent is met before its children.
-        nested = any(
-            outer.boundaries[0] <= stack.boundaries[0] < outer.boundaries[-1] for outer in kept
-        )
-        if not nested and stack.weight_count >= RIVAL_SHARE * largest:
+        nested = any(min(o.carried) <= min(stack.carried) <= o.boundaries[-1] for o in kept)
+        if not nested and (stack.weight_count >= weights or stack.work >= work):
             kept.append(stack)
     return kept
 
@@ -140,7 +150,9 @@ def _split(
     graph: fx.Graph, name: str, calls: list[Call], shape: Dims, constants: set[fx.Node]
 ) -> Stack:
     """Place the boundaries. Work between two calls, as in `x = x + layer(x)`, joins the first."""
-    first_inputs = set(_streams(calls[0], shape, constants))
+    # What every block reads, as a decoder reads its encoder, is not the stream.
+    first_inputs = set(_streams(calls[0], shape, constants)) - set(_inputs_of(calls[1]))
+    first_inputs = first_inputs or set(_streams(calls[0], shape, constants))
     readers = [node for node in calls[0] if not first_inputs.isdisjoint(node.all_input_nodes)]
     carried = descendants(graph, readers)
     flow = [node for node in graph.nodes if node in carried]
@@ -161,7 +173,7 @@ def _split(
         [node for node in flow if low < node <= high]
         for low, high in itertools.pairwise([next(iter(graph.nodes)), *ends[:2]])
     )
-    shared = _inputs_of(second)
+    shared = _inputs_of([*second, *calls[1]])
     entries = [node for node in _streams(first, shape, constants) if node not in shared]
     if not entries or not descendants(graph, entries[:1]).issuperset(entries):
         raise _NotAStackError("block 0's input cannot be told apart from its side inputs")

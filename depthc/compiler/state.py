@@ -50,6 +50,10 @@ class State:
         """Each row's turns at the next control op, if an earlier call has fixed them."""
         return None
 
+    def by_row(self, values: Tensor) -> Tensor:
+        """From a number for each running row to one for each row that training counts."""
+        return values
+
     def keep(self, chosen: Tensor) -> Self:
         return replace(self, hidden=self.hidden[chosen], rows=self.rows[chosen])
 

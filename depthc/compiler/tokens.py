@@ -1,10 +1,11 @@
-"""A language model's State: each real token is a row of its own, and a cache holds the past."""
+"""States in which each real token is a row of its own, and a language model's cache."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -64,29 +65,39 @@ class Cache:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokenState(State):
-    """The stream is [tokens, 1, width]."""
+class ByToken(State):
+    """Each real token is a row, so every control op can decide for it: [tokens, 1, width]."""
 
     layout: Layout
-    cache: Cache
     parked: Tensor  # Every token's stream, as it was when some last stopped running.
-    visits: int = 0  # The next visit's slot.
-    prompt_route: Tensor | None = None  # [sequences, controls], once the prompt has been read.
-    kept: int = 0  # How many of the last columns the head answers for; 0 for all.
 
-    def everyone(self) -> TokenState:
+    def everyone(self) -> Self:
         """With the tokens that are not running, too."""
         if len(self.rows) == self.batch_size:
             return self
         rows = torch.arange(self.batch_size, device=self.rows.device)
         return replace(self, hidden=self.parked.index_put((self.rows,), self.hidden), rows=rows)
 
+    def keep(self, chosen: Tensor) -> Self:
+        return replace(super().keep(chosen), parked=self.everyone().hidden)
+
+    def grid(self) -> Tensor:
+        """Everyone's stream, as [sequences, length, width]."""
+        return self.layout.spread(self.everyone().hidden.squeeze(1))
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenState(ByToken):
+    """A language model's."""
+
+    cache: Cache
+    visits: int = 0  # The next visit's slot.
+    prompt_route: Tensor | None = None  # [sequences, controls], once the prompt has been read.
+    kept: int = 0  # How many of the last columns the head answers for; 0 for all.
+
     def with_side(self, name: str, by_input: Tensor) -> TokenState:
         by_input = by_input.expand(len(self.layout.mask), *by_input.shape[1:])
         return super().with_side(name, by_input[self.layout.owners])
-
-    def keep(self, chosen: Tensor) -> TokenState:
-        return replace(super().keep(chosen), parked=self.everyone().hidden)
 
     def on_rows(self, chosen: Tensor, run: Callable[[State], State]) -> TokenState:
         """`run` is called even for no token, because later ones need these ones' keys."""
@@ -101,8 +112,7 @@ class TokenState(State):
         # The gate reads the prompts whole, and each token takes its own sequence's score.
         layout = self.layout
         sequences, owners = layout.owners[self.rows].unique(return_inverse=True)
-        prompts = layout.spread(self.everyone().hidden.squeeze(1))
-        return gate(prompts[sequences], layout.real[sequences])[0][owners]
+        return gate(self.grid()[sequences], layout.real[sequences])[0][owners]
 
     def settled(self) -> Tensor | None:
         if self.prompt_route is None:

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from depthc.compiler.graphs import Dims, arguments, descendants, dims, is_tensor, op_name
+from depthc.compiler.piece import HIDDEN, Piece
 
 _POINTWISE_WITHOUT_TAG = {"gelu", "silu", "mish", "to", "_to_copy", "type_as"}
 _ALONG_ONE_AXIS = {"cat", "chunk", "glu", "slice", "softmax", "split", "split_with_sizes"}
@@ -48,6 +49,36 @@ def packable_nodes(graph: fx.Graph, hidden: fx.Node) -> set[fx.Node]:
         if node in tokenwise and not masked.isdisjoint(node.all_input_nodes):
             masked.add(node)
     return tokenwise - masked
+
+
+def tokenwise_tail(graph: fx.Graph, stream: Dims) -> set[fx.Node]:
+    """The tokenwise nodes that reach the result through tokenwise nodes alone."""
+    tokenwise = tokenwise_nodes(graph, stream)
+    tail = {graph.output_node()}
+    for node in reversed(graph.nodes):
+        if node in tokenwise and tail.issuperset(node.users):
+            tail.add(node)
+    return tail - {graph.output_node()}
+
+
+def position_read(head: Piece) -> int | None:
+    """The one position of the stream on which the head's result depends, if there is one."""
+    stream = head.stream
+    if stream.target != HIDDEN or len(dims(stream)) != 3:
+        return None
+    tokenwise = tokenwise_nodes(head.graph, dims(stream))
+    reached, positions = {stream}, set()
+    for node in head.graph.nodes:
+        if reached.isdisjoint(node.all_input_nodes) or op_name(node) == "sym_size":
+            continue
+        if node in tokenwise:
+            reached.add(node)
+        elif op_name(node) == "select" and node.args[1] in (1, -2):
+            positions.add(node.args[2])
+        else:
+            return None
+    position = positions.pop() if len(positions) == 1 else None
+    return position if isinstance(position, int) else None
 
 
 def _is_tokenwise(node: fx.Node, stream: Dims) -> bool:

@@ -40,10 +40,14 @@ class Trace:
 
 
 def trace(
-    module: nn.Module, inputs: Sequence[torch.Tensor], free_axes: Sequence[Sequence[int]]
+    module: nn.Module,
+    inputs: Sequence[torch.Tensor],
+    free_axes: Sequence[Sequence[int]],
+    batched: bool = True,
 ) -> Trace:
-    """Export a module. The batch must vary; `free_axes` vary where the module lets them."""
-    shapes = tuple({0: Dim.DYNAMIC} | dict.fromkeys(axes, Dim.AUTO) for axes in free_axes)
+    """Export a module. `free_axes` vary where it lets them. If `batched`, every first axis must."""
+    batch = {0: Dim.DYNAMIC} if batched else {}
+    shapes = tuple(batch | dict.fromkeys(axes, Dim.AUTO) for axes in free_axes)
     with evaluating(module), torch.no_grad(), quiet():
         exported = torch.export.export(module, tuple(inputs), dynamic_shapes=(shapes,))
         if any(map(_has_effects, exported.graph.nodes)):
@@ -82,6 +86,11 @@ def quiet() -> Iterator[None]:
         logging.disable(disabled)
 
 
+def memory_of(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Equal for tensors that are one weight."""
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
 def _has_effects(node: fx.Node) -> bool:
     """In-place ops and grad-mode regions, which would not survive the graph being cut up."""
     if isinstance(node.target, torch._ops.OpOverload):
@@ -102,10 +111,9 @@ def _unlift_weights(exported: ExportedProgram) -> dict[str, torch.Tensor]:
     for node, spec in zip(placeholders(exported.graph), specs, strict=True):
         if spec.target is not None:
             tensor = stored[spec.target]
-            memory = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
             copy = nn.Parameter(tensor.detach(), requires_grad=tensor.requires_grad)
             path = _WIDENED.sub(r"\1", spec.target)
-            weights[path] = own.setdefault(memory, copy)
+            weights[path] = own.setdefault(memory_of(tensor), copy)
             with exported.graph.inserting_after(node):
                 read = exported.graph.create_node("get_attr", path, name=node.name)
             node.replace_all_uses_with(read, propagate_meta=True)

@@ -8,8 +8,10 @@ from torch import fx
 
 from depthc.compiler import ops
 from depthc.compiler.attention import ATTENDED
+from depthc.compiler.fixed import FixedRouting, TopTokens
 from depthc.compiler.graphs import dims, results
-from depthc.compiler.piece import HIDDEN, MASK, VISITS, Piece
+from depthc.compiler.opening import OpenBlock
+from depthc.compiler.piece import HIDDEN, MASK, QUERIES, VISITS, Piece
 from depthc.compiler.printer import describe
 from depthc.compiler.program import Program
 from depthc.errors import ProgramError
@@ -26,6 +28,8 @@ _BODY_OPS = (
     ops.Leave,
     ops.Watch,
     ops.ReadPath,
+    ops.Bridge,
+    FixedRouting,
 )
 
 
@@ -47,8 +51,10 @@ def _problems(
     yield from _misplaced_narrow_blocks(op, after)
     if isinstance(op, ops.SpanControl):
         yield from _span_problems(op)
-        yield from _scope_problems(program, op, before)
-    if isinstance(op, ops.Leave):
+    yield from _scope_problems(program, op, before)
+    if isinstance(op, ops.Bridge) and op.stack and any(isinstance(o, ops.Exit) for o in before):
+        yield "rows may only exit in the last stack; name an earlier one with stack= to exit there"
+    if isinstance(op, ops.Leave | TopTokens):
         yield from _score_problems(op.gate)
     if isinstance(op, ops.Exit):
         yield from _exit_problems(program, op, before)
@@ -57,11 +63,14 @@ def _problems(
 
 
 def _unknown_inputs(program: Program, op: ops.Op, before: list[ops.Op]) -> Iterator[str]:
-    known = {HIDDEN, MASK, ATTENDED, *program.embed.row_axes}
+    known = {HIDDEN, MASK, ATTENDED, QUERIES, *program.embed.row_axes}
+    known |= {name for other in before if isinstance(other, ops.Bridge) for name in other.row_axes}
     known |= {VISITS} if before and isinstance(before[0], ops.ReadPath) else set()
-    exit_gate = op.gate if isinstance(op, ops.Exit) else None
-    for piece in op.modules():
-        if isinstance(piece, Piece) and piece is not exit_gate:
+    # These read what the op itself has just made.
+    inner = [block.piece for block in op.modules() if isinstance(block, OpenBlock)]
+    inner += [op.gate] if isinstance(op, ops.Exit) else []
+    for piece in () if isinstance(op, FixedRouting) else op.modules():
+        if isinstance(piece, Piece) and piece not in inner:
             for name in sorted(set(piece.input_names) - known):
                 yield f"it reads {name}, which the embedding does not make"
 
@@ -88,18 +97,29 @@ def _span_problems(op: ops.SpanControl) -> Iterator[str]:
         )
 
 
-def _scope_problems(program: Program, op: ops.SpanControl, before: list[ops.Op]) -> Iterator[str]:
-    if op.per_token and not program.origin.generates:
-        yield "only a language model's gates can decide for each token"
-    if not op.per_token and any(isinstance(other, ops.Leave) for other in before):
+def _scope_problems(program: Program, op: ops.Op, before: list[ops.Op]) -> Iterator[str]:
+    by_row = isinstance(op, ops.Control) and not op.per_token
+    if by_row and any(isinstance(other, ops.Leave) for other in before):
         yield "tokens may have left by here, so the gate must be per_token"
+    if program.routes_tokens and (by_row or isinstance(op, ops.Parallel | FixedRouting)):
+        yield "beside a threshold for each token, every rule must have one"
+    if {ops.Exit, ops.Leave} <= {type(other) for other in (*before, op)}:
+        yield "either every exit has a head, or none has"
 
 
 def _exit_problems(program: Program, op: ops.Exit, before: list[ops.Op]) -> Iterator[str]:
     earlier = sum(isinstance(other, ops.Exit) for other in before)
     if op.history > earlier:
         yield f"its history is {op.history}, and the exits before it number {earlier}"
-    if _shapes(op.head) != _shapes(program.head.piece):
+    if op.history and (op.per_token or len(program.signature.outputs) > 1):
+        yield "a history needs whole rows, and a model with one output"
+    wanted = _shapes(program.head.piece)
+    if op.per_token and _shapes(op.head) != [[shape[0], 1, *shape[2:]] for shape in wanted]:
+        yield (
+            f"for rows of one token the head gives {_shown(op.head)}; for whole rows the model "
+            f"gives {_shown(program.head.piece)}"
+        )
+    if not op.per_token and _shapes(op.head) != wanted:
         yield f"the head gives {_shown(op.head)}; the model gives {_shown(program.head.piece)}"
     yield from _score_problems(op.gate)
 

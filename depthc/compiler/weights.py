@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -29,6 +30,11 @@ def map_weights(captured: Program, change: Callable[[str, Tensor], Tensor]) -> P
         return Piece(weights, piece.copy_graph())
 
     embed = ops.Embed(rebuilt(captured.embed.piece), captured.embed.row_axes, captured.signature)
-    blocks = [op for op in captured.body if isinstance(op, ops.Block)]
-    body = [ops.Block(block.index, rebuilt(block.piece)) for block in blocks]
+
+    def changed_op(op: Any) -> ops.Op:
+        if isinstance(op, ops.Bridge):
+            return ops.Bridge(rebuilt(op.piece), op.row_axes, op.stack, op.first)
+        return ops.Block(op.index, rebuilt(op.piece))
+
+    body = list(map(changed_op, captured.body))
     return Program(captured.origin, embed, body, ops.Head(rebuilt(captured.head.piece)))

@@ -7,25 +7,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from depthc.errors import ArtifactError
 from depthc.evaluation.data import Example
-from depthc.evaluation.labels import has_labels, read_labels
 from depthc.evaluation.memory import peak_memory
 from depthc.evaluation.promise import Promise, Reference
 from depthc.evaluation.report import environment
 from depthc.evaluation.running import (
+    READINGS,
+    encode_examples,
     in_arrival_order,
     mean_blocks,
     run_rows,
     sample_rows,
     work_done,
 )
-from depthc.evaluation.tasks import task_of
+from depthc.evaluation.scoring import scoring_of, truth_of
 from depthc.progress import track
 from depthc.runtime.model import CompiledModel
-from depthc.runtime.text import Tokens
+from depthc.runtime.rows import Row, flatten
 from depthc.runtime.timing import latency
 
 
@@ -46,11 +45,9 @@ class Bench:
     def __init__(self, fast: CompiledModel, examples: Sequence[Example], load: Load) -> None:
         self.fast = fast
         self.load = load
-        self.rows = fast.encoder.encode([example.text for example in examples])
-        self.task = task_of(fast.manifest)
-        self.truth = (
-            read_labels(examples, self.task) if self.task and has_labels(examples) else None
-        )
+        self.task = fast.task.suited(examples[0].input) if fast.manifest.task else None
+        self.rows = encode_examples(self.task or fast.task, fast.encoder, examples)
+        self.truth = truth_of(self.task, examples) if self.task else None
 
     def against(self, dense: CompiledModel, original: CompiledModel) -> dict[str, Any]:
         """`dense` is the model to beat. `original` gives the answers to agree with."""
@@ -71,29 +68,34 @@ class Bench:
             "environment": environment(self.load.threads, self.fast.engine),
         }
 
-    def _run(self, model: CompiledModel, name: str) -> dict[str, np.ndarray]:
-        return run_rows(model.engine, self.fast.encoder, self.rows, f"Running the {name} model")
+    def _run(self, model: CompiledModel, name: str) -> dict[str, Any]:
+        return run_rows(
+            model.engine, self.fast.encoder, self.rows, f"Running the {name} model", self.task
+        )
 
-    def _work(self, model: CompiledModel, outputs: dict[str, np.ndarray]) -> dict[str, float]:
+    def _work(self, model: CompiledModel, outputs: dict[str, Any]) -> dict[str, float]:
         paths, flops = work_done(model.manifest.plan, outputs, self.rows)
         return {"mean_blocks": mean_blocks(paths), "mean_flops": float(flops.mean())}
 
     def _quality(
-        self, outputs: dict[str, dict[str, np.ndarray]], expected: dict[str, np.ndarray]
+        self, outputs: dict[str, dict[str, Any]], expected: dict[str, Any]
     ) -> dict[str, Any]:
         if self.task is None:
             return {"quality": None, "promise": None}
-        (logits,) = self.fast.manifest.signature.outputs
+        decide = functools.partial(scoring_of(self.task).answers, self.rows)
         budget = self.fast.report.get("budget")
         promise = Promise(**budget["promise"]) if budget else None
         metric = promise.metric if promise else None
-        reference = Reference(self.task, self.task.decide(expected[logits]), self.truth, metric)
-        answers = {name: self.task.decide(found[logits]) for name, found in outputs.items()}
+        reference = Reference(self.task, decide(expected[READINGS]), self.truth, metric)
+        answers = {name: decide(found[READINGS]) for name, found in outputs.items()}
         checked = None
         if promise is not None:
             verdict = promise.verdict(reference, answers["compiled"])
             checked = {"statement": str(promise), "verdict": verdict}
-        quality = {name: reference.measure(found) for name, found in answers.items()}
+        quality = {
+            name: reference.measure(found) | reference.intervals(found)
+            for name, found in answers.items()
+        }
         return {"quality": quality, "promise": checked}
 
     def _latency(
@@ -107,19 +109,19 @@ class Bench:
 
     def _memory(self, model: CompiledModel) -> int:
         size = max(self.load.batch_sizes)
-        longest = sorted(self._timed_rows(size), key=lambda row: len(row.ids))[-size:]
-        feed = self.fast.encoder.feed(longest)
+        feeds = in_arrival_order(self.fast.encoder, self._timed_rows(size), size)
+        feed = max(feeds, key=lambda own: sum(array.size for array in own.values()))
         return peak_memory(model.folder, feed, self.load.threads, self.load.engine)
 
-    def _timed_rows(self, batch_size: int) -> list[Tokens]:
-        return sample_rows(self.rows, self.load.timed_rows, batch_size)
+    def _timed_rows(self, batch_size: int) -> list[Row]:
+        return sample_rows(flatten(self.rows), self.load.timed_rows, batch_size)
 
 
 def _check_comparable(fast: CompiledModel, dense: CompiledModel) -> None:
     def interface(model: CompiledModel) -> tuple[list[str], list[str], int]:
-        signature, classifier = model.manifest.signature, model.manifest.classifier
+        signature = model.manifest.signature
         inputs = sorted(spec.name for spec in signature.inputs)
-        return inputs, signature.outputs, len(classifier.labels) if classifier else 0
+        return inputs, signature.outputs, len(getattr(model.task, "labels", ()))
 
     if interface(fast) != interface(dense):
         raise ArtifactError(

@@ -1,22 +1,20 @@
-"""A promise about quality, and the statistical test of it.
-
-Answers are as a task's `decide` gives them: bools shaped [rows, classes], or numbers [rows, 1].
-"""
+"""A promise about quality, and the statistical test of it. Answers are a Scoring's."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy import stats
 
-from depthc.evaluation.metrics import METRICS, choose_metric, metrics_of
-from depthc.evaluation.tasks import Regressor, Task, changed
+from depthc.evaluation.scoring import Scoring, scoring_of
+from depthc.evaluation.scoring.base import objects
+from depthc.evaluation.scoring.metrics import Metric
+from depthc.runtime.tasks import Task
 
-# Equal rows share a weight. Where all rows differ, as in a regression, there are fewer draws.
-_BOOTSTRAP_WEIGHTS, _BOOTSTRAP_DRAWS = 4_000_000, (1_000, 20_000)
 # A class may change this many times as often as the rows at large before it counts as lost.
 _CLASS_ALLOWANCE = 2
 _CLASS_SIGNIFICANCE = 0.05
@@ -31,34 +29,68 @@ class Reference:
     truth: np.ndarray | None = None
     metric: str | None = None  # By default, the task's usual one.
 
+    @cached_property
+    def scoring(self) -> Scoring:
+        return scoring_of(self.task)
+
     def changed(self, answers: np.ndarray) -> np.ndarray:
-        return changed(self.task, self.original, answers)
+        return self.scoring.changed(self.original, answers)
 
     def class_changes(self, answers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each class, the rows that lost it, and the rows that the original gave it."""
-        if isinstance(self.task, Regressor):
-            return np.zeros(0, int), np.zeros(0, int)
-        return (self.original & ~answers).sum(0), self.original.sum(0)
+        return self.scoring.class_changes(self.original, answers)
 
     def measure(self, answers: np.ndarray) -> dict[str, Any]:
         lost, sizes = (counts.tolist() for counts in self.class_changes(answers))
         found: dict[str, Any] = {
             "rows": len(answers),
             "agreement": 1 - float(self.changed(answers).mean()),
+            "agreement_means": self.scoring.agreement,
             "classes": [
                 {"label": label, "rows": size, "agreement": 1 - gone / size if size else None}
-                for label, gone, size in zip(self.task.labels, lost, sizes, strict=True)
+                for label, gone, size in zip(self.scoring.classes, lost, sizes, strict=True)
             ],
         }
         if self.truth is not None:
-            ours, theirs = (
-                {name: METRICS[name](side, self.truth) for name in metrics_of(self.task)}
-                for side in (answers, self.original)
-            )
-            name = choose_metric(self.task, self.metric)
+            ours, theirs = self._scores(answers), self._original_scores
+            name = self.scoring.metric_name(self.metric)
             found |= {"metric": name, "score": ours[name], "original_score": theirs[name]}
             found |= {"drop": theirs[name] - ours[name], "scores": ours, "original_scores": theirs}
         return found
+
+    def intervals(self, answers: np.ndarray) -> dict[str, list[float]]:
+        """At 95%: exact for agreement, and from a paired bootstrap for the drop."""
+        same = stats.binomtest(int((~self.changed(answers)).sum()), len(answers))
+        found = {"agreement_interval": list(map(float, same.proportion_ci()))}
+        if self.truth is not None:
+            drops = self._metric.drops(self.original, answers, self.truth)
+            found["drop_interval"] = np.quantile(drops, [0.025, 0.975]).tolist()
+        return found
+
+    def cautious_drops(self, answers: np.ndarray) -> np.ndarray:
+        """The bootstrap's draws, with one row added that only the original gets right.
+
+        Without that row, a few rows with no change would prove any promise. With it, and where
+        changes only ever lose, the bound equals the exact binomial one.
+        """
+        assert self.truth is not None
+        label, right, wrong = self.scoring.extremes(self.truth)
+        sides = (self.original, right), (answers, wrong), (self.truth, label)
+        longer = (
+            objects([*s, row]) if s.dtype == object else np.vstack([s, row]) for s, row in sides
+        )
+        return self._metric.drops(*longer)
+
+    @property
+    def _metric(self) -> Metric:
+        return self.scoring.metrics[self.scoring.metric_name(self.metric)]
+
+    @cached_property
+    def _original_scores(self) -> dict[str, float]:
+        return self._scores(self.original)
+
+    def _scores(self, answers: np.ndarray) -> dict[str, float]:
+        assert self.truth is not None
+        return {name: metric(answers, self.truth) for name, metric in self.scoring.metrics.items()}
 
 
 @dataclass(frozen=True)
@@ -90,7 +122,7 @@ class Promise:
     def worst_loss(self, reference: Reference, answers: np.ndarray) -> float:
         """An upper confidence bound on the share of changed answers, or on the drop."""
         if self.min_agreement is None:
-            return float(np.quantile(_bootstrap_drops(reference, answers), self.confidence))
+            return float(np.quantile(reference.cautious_drops(answers), self.confidence))
         changes = int(reference.changed(answers).sum())
         return _binomial_bound(changes, len(answers), self.confidence)
 
@@ -108,7 +140,7 @@ class Promise:
         chance = stats.binom.sf(lost - 1, sizes, min(1.0, _CLASS_ALLOWANCE * usual))
         if chance.min(initial=1) < _CLASS_SIGNIFICANCE / max(1, int(np.count_nonzero(sizes))):
             worst = int(chance.argmin())
-            label = reference.task.labels[worst]
+            label = reference.scoring.classes[worst]
             return f"the class {label!r} lost {lost[worst]} of its {sizes[worst]} rows"
         return None
 
@@ -119,7 +151,7 @@ class Promise:
             loss, least = changes / rows, 1 - _binomial_bound(rows - changes, rows, 0.95)
         elif reference.truth is not None:
             loss = reference.measure(answers)["drop"]
-            least = float(np.quantile(_bootstrap_drops(reference, answers), 0.05))
+            least = float(np.quantile(reference.cautious_drops(answers), 0.05))
         else:
             return "unclear"
         loss = round(loss, 12)  # So that exactly the allowance is within it.
@@ -131,24 +163,3 @@ class Promise:
 def _binomial_bound(events: int, rows: int, confidence: float) -> float:
     """The exact (Clopper-Pearson) upper bound on a rate."""
     return 1.0 if events == rows else float(stats.beta.ppf(confidence, events + 1, rows - events))
-
-
-def _bootstrap_drops(reference: Reference, answers: np.ndarray) -> np.ndarray:
-    """A paired Bayesian bootstrap, with one row added that only the original gets right.
-
-    Without that row, a few rows with no change would prove any promise. With it, and where
-    changes only ever lose, the bound equals the exact binomial one.
-    """
-    assert reference.truth is not None
-    metric, truth = METRICS[choose_metric(reference.task, reference.metric)], reference.truth
-    if isinstance(reference.task, Regressor):
-        right, wrong = truth.max(0), truth.mean(0)
-    else:
-        right = np.arange(truth.shape[1]) == truth.shape[1] - 1
-        wrong = ~right if truth.shape[1] == 1 else right[::-1]
-    sides = [np.vstack([reference.original, right]), np.vstack([answers, wrong])]
-    terms = np.hstack([metric.terms(side, np.vstack([truth, right])) for side in sides])
-    kinds, counts = np.unique(terms, axis=0, return_counts=True)
-    draws = int(np.clip(_BOOTSTRAP_WEIGHTS // len(kinds), *_BOOTSTRAP_DRAWS))
-    theirs, ours = np.split(np.random.default_rng(0).dirichlet(counts, draws) @ kinds, 2, axis=1)
-    return metric.of_sums(theirs) - metric.of_sums(ours)

@@ -1,4 +1,4 @@
-"""Runs tokenized rows through an engine, for their answers or for the time that they take."""
+"""Runs rows through an engine, for their answers or for the time that they take."""
 
 from __future__ import annotations
 
@@ -7,47 +7,90 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from depthc.errors import DataError, InputError
+from depthc.evaluation.data import Example
+from depthc.evaluation.scoring.base import objects
 from depthc.progress import track
 from depthc.runtime.engine import Engine
-from depthc.runtime.plan import Step, follow
+from depthc.runtime.plan import Step, follow, follow_grid
+from depthc.runtime.rows import Encoder, Row, flatten, in_row_order
 from depthc.runtime.signature import ROUTE_OUTPUT
-from depthc.runtime.text import TextEncoder, Tokens, in_row_order
+from depthc.runtime.tasks import Task
 from depthc.runtime.timer import time_in_turn
 
 T = TypeVar("T")
 
 
+READINGS = "readings"
+
+
+def encode_examples(task: Task, encoder: Encoder, examples: Sequence[Example]) -> list[Row]:
+    """An input that the model cannot take is named by its place."""
+    try:
+        return task.encode(encoder, [example.input for example in examples])
+    except InputError as error:
+        if len(examples) == 1:
+            raise DataError(f"{examples[0].place}: {error}") from error
+    halves = examples[: len(examples) // 2], examples[len(examples) // 2 :]
+    return [row for half in halves for row in encode_examples(task, encoder, half)]
+
+
 def run_rows(
-    engine: Engine, encoder: TextEncoder, rows: Sequence[Tokens], description: str
-) -> dict[str, np.ndarray]:
-    """The outputs that have one shape for every row, in the rows' order."""
-    batches = encoder.batches(rows)
-    results = []
+    engine: Engine, encoder: Any, rows: Sequence[Row], description: str, task: Task | None = None
+) -> dict[str, Any]:
+    """Our own outputs, and the task's READINGS, for each part of each row.
+
+    Without a task, the model's outputs stand in for the readings: those of one shape for all rows.
+    """
+    parts, signature = flatten(rows), encoder.signature
+    batches, results = encoder.batches(parts), []
     for batch in track(batches, description):
-        outputs = engine.run(encoder.feed([rows[index] for index in batch]))
-        results.append(
-            {k: v for k, v in outputs.items() if k not in encoder.signature.per_token_outputs}
-        )
-    return {name: in_row_order(batches, [r[name] for r in results]) for name in results[0]}
+        own = [parts[index] for index in batch]
+        found = engine.run(encoder.feed(own))
+        dropped = signature.outputs if task else signature.per_token_outputs
+        kept = {name: array for name, array in found.items() if name not in dropped}
+        if task is not None:
+            outputs = (signature.of_row(found, place, row.length) for place, row in enumerate(own))
+            kept[READINGS] = objects(map(task.read, outputs, own))
+        if ROUTE_OUTPUT in kept and kept[ROUTE_OUTPUT].ndim == 3:
+            padded = signature.padding is not None
+            ends = (row.length if padded else None for row in own)
+            kept[ROUTE_OUTPUT] = objects(
+                r[:end] for r, end in zip(kept[ROUTE_OUTPUT], ends, strict=True)
+            )
+        results.append(kept)
+    joined = {name: in_row_order(batches, [r[name] for r in results]) for name in results[0]}
+    return joined | ({READINGS: list(joined[READINGS])} if task else {})
 
 
 def work_done(
-    plan: Sequence[Step], outputs: Mapping[str, np.ndarray], rows: Sequence[Tokens]
+    plan: Sequence[Step], outputs: Mapping[str, np.ndarray], rows: Sequence[Row]
 ) -> tuple[list[list[int]], np.ndarray]:
-    """Each row's path and its FLOPs, as if it had run alone."""
-    lengths = np.array([len(row.ids) for row in rows])
-    paths, flops = follow(plan, outputs.get(ROUTE_OUTPUT), lengths, lengths)
-    return paths, np.array(flops)
+    """Each part's path and its FLOPs, as if it had run alone."""
+    lengths, route = np.array([row.length for row in flatten(rows)]), outputs.get(ROUTE_OUTPUT)
+    if route is None or route.dtype != object:
+        paths, flops = follow(plan, route, lengths, lengths)
+        return paths, np.array(flops)
+    alone = [follow_grid(plan, r[None], np.ones((1, len(r)), bool), len(r)) for r in route]
+    return [paths[0] for paths, *_ in alone], np.array([flops[0] for _, flops, _ in alone])
 
 
-def in_arrival_order(encoder: TextEncoder, rows: Sequence[Tokens], size: int) -> list[Any]:
-    return [encoder.feed(rows[start : start + size]) for start in range(0, len(rows), size)]
+def in_arrival_order(encoder: Encoder, rows: Sequence[Row], size: int) -> list[Any]:
+    """Where rows may not be padded, each waits for others of its shape."""
+    by_shape: dict[Any, list[Row]] = {}
+    for row in flatten(rows):
+        by_shape.setdefault(encoder.shape(row), []).append(row)
+    return [
+        encoder.feed(own[n : n + size])
+        for own in by_shape.values()
+        for n in range(0, len(own), size)
+    ]
 
 
 def time_rows(
     engines: Mapping[str, Engine],
-    encoder: TextEncoder,
-    rows: Sequence[Tokens],
+    encoder: Encoder,
+    rows: Sequence[Row],
     batch_size: int,
     rounds: int,
 ) -> dict[str, np.ndarray]:

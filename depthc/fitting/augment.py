@@ -8,15 +8,17 @@ from collections.abc import Sequence
 
 from tokenizers import Tokenizer
 
+from depthc.fitting.split import Item
+from depthc.fitting.subject import Subject
 from depthc.runtime.text import Text
 
 _REPLACED = 0.25
 _MOST_DROPPED = 0.15
 
 
-def variations(texts: Sequence[Text], count: int) -> list[Text]:
+def variations(subject: Subject, items: Sequence[Item], count: int) -> list[Text]:
     """Up to `count` new texts: a stretch of one, half the time joined to a stretch of another."""
-    rng = random.Random(0)
+    rng, texts = random.Random(0), _texts(subject, items)
 
     def vary(text: str) -> str:
         other = rng.choice(texts)
@@ -24,7 +26,7 @@ def variations(texts: Sequence[Text], count: int) -> list[Text]:
         return " ".join(_stretch(part, rng) for part in stretches[: rng.randint(1, 2)])
 
     made: list[Text] = []
-    for text in rng.choices(texts, k=count):
+    for text in rng.choices(texts, k=count) if texts else ():
         made.append(vary(text) if isinstance(text, str) else (vary(text[0]), vary(text[1])))
     return _new(made, texts)
 
@@ -36,13 +38,14 @@ def _stretch(text: str, rng: random.Random) -> str:
     return " ".join(words[start : start + length]) or text
 
 
-def rewordings(texts: Sequence[Text], count: int, tokenizer_json: str) -> list[Text]:
+def rewordings(subject: Subject, items: Sequence[Item], count: int) -> list[Text]:
     """Up to `count` new texts, in which some words are dropped and some become any other word.
 
     They show a head what the model makes of words that the data lacks. A word changes alike in
     both texts of a pair, so that what the two have in common stays.
     """
-    rng, vocabulary = random.Random(0), _words(tokenizer_json)
+    rng, texts = random.Random(0), _texts(subject, items)
+    vocabulary = _words(subject.encoder.tokenizer_json) if texts else []
 
     def reword(sides: Sequence[str]) -> list[str]:
         words = dict.fromkeys(" ".join(sides).split())
@@ -56,6 +59,11 @@ def rewordings(texts: Sequence[Text], count: int, tokenizer_json: str) -> list[T
         first, *second = reword([text] if isinstance(text, str) else text)
         made.append((first, second[0]) if second else first)
     return _new(made, texts)
+
+
+def _texts(subject: Subject, items: Sequence[Item]) -> list[Text]:
+    """None for images, which are not varied."""
+    return [part for e, _ in items if subject.reads_text for part in subject.task.parts(e.input)]
 
 
 def _words(tokenizer_json: str) -> list[str]:

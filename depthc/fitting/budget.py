@@ -10,8 +10,8 @@ from typing import Any
 
 from depthc.errors import DataError, PolicyError
 from depthc.evaluation.data import Columns, read_examples
-from depthc.evaluation.labels import has_labels
 from depthc.evaluation.promise import Promise
+from depthc.evaluation.scoring.labels import has_labels
 from depthc.policies.policy import Policy
 from depthc.runtime.staged.costs import Costs
 from depthc.training.checkpoint import Checkpoints

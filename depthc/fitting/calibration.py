@@ -11,23 +11,25 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from depthc.evaluation.tasks import Regressor, Task, changed
+from depthc.evaluation.scoring import scoring_of
 from depthc.fitting.thresholds import ExitEvidence
 from depthc.policies.gates import DistanceFrom, LabelMargin, Margin
 from depthc.policies.heads import TokenHead
+from depthc.runtime.tasks import Regressor
+from depthc.runtime.tasks.rows import RowTask
 from depthc.training.objective import Objective
 
 _MOST_CLASS_WEIGHT = 10
 
 
-def exit_gate(task: Task, original: Tensor) -> nn.Module:
+def exit_gate(task: RowTask, original: Tensor) -> nn.Module:
     """What scores an answer. A regression has no margin, but is surest at its extremes."""
     if isinstance(task, Regressor):
         return DistanceFrom(float(original.median()))
     return LabelMargin() if task.multi_label else Margin()
 
 
-def rarity(task: Task, original: Tensor) -> Callable[[Tensor], Tensor]:
+def rarity(task: RowTask, original: Tensor) -> Callable[[Tensor], Tensor]:
     """From a batch's logits to how much rarer than average each row's rarest class is."""
     if isinstance(task, Regressor):
         return lambda logits: torch.ones(len(logits))
@@ -40,7 +42,7 @@ def rarity(task: Task, original: Tensor) -> Callable[[Tensor], Tensor]:
 
 @dataclass(frozen=True)
 class Calibration:
-    task: Task
+    task: RowTask
     original: Tensor  # The original's logits for the calibration rows.
     gate: nn.Module
     rarity: Callable[[Tensor], Tensor]
@@ -73,7 +75,7 @@ class Calibration:
         """
         margins = self.gate(logits)
         theirs, ours = (self.task.decide(side.numpy()) for side in (self.original, logits))
-        differs = torch.from_numpy(changed(self.task, theirs, ours))
+        differs = torch.from_numpy(scoring_of(self.task).changed(theirs, ours))
         weights = torch.where(differs, self.rarity(self.original), 1.0)
         # Two made-up rows keep the curve finite when no answer changes: a tie is a coin toss.
         x = torch.cat([margins, torch.zeros(2)]) / margins.mean().clamp(min=1e-6)

@@ -10,11 +10,13 @@ from dataclasses import dataclass
 
 import torch
 
-from depthc.evaluation.tasks import Regressor, Task
 from depthc.fitting.calibration import rarity
-from depthc.fitting.observe import Observations, fitting_device
+from depthc.fitting.observe import Observations
+from depthc.fitting.products import fitting_device
 from depthc.policies.heads import LearningHead
 from depthc.progress import track
+from depthc.runtime.tasks import Regressor
+from depthc.runtime.tasks.rows import RowTask
 from depthc.training.objective import Objective
 
 _EPOCHS = 3
@@ -28,7 +30,7 @@ _SCALING_BATCHES = 32
 class HeadFitter:
     """A depth is the number of blocks that run before a head."""
 
-    task: Task
+    task: RowTask
     training: Observations
     pairs: bool
 

@@ -43,10 +43,10 @@ def describe(verdict: Verdict, budget: Budget, split: Split, test: str) -> dict[
 def describe_curve(
     curve: Curve, probe: Probe, reference: Reference, passed: int = 0
 ) -> list[dict[str, Any]]:
-    """Each point on the holdout. The first `passed` of them prove the promise."""
+    """On the holdout, each point that takes no long run. The first `passed` prove the promise."""
     described = []
-    for index, point in enumerate(curve.points):
-        measured = reference.measure(reference.task.decide(probe.logits(point)))
+    for index, point in ((n, p) for n, p in enumerate(curve.points) if probe.is_cheap(p)):
+        measured = reference.measure(probe.answers(point))
         described.append(
             {"point": index, "mean_blocks": probe.mean_blocks(point)}
             | {name: measured[name] for name in ("agreement", "score") if name in measured}
@@ -123,6 +123,7 @@ def _row_evidence(found: dict[str, Any], promise: Promise) -> Iterator[str]:
     holdout = found["holdout"]
     fitted = f"Fitted on {found['fit_rows']:,} rows" if found["fit_rows"] else "Fitted earlier"
     yield f"{fitted}. On {holdout['rows']:,} others: {quality_text(holdout)}."
+    yield f"Two answers agree if {holdout['agreement_means']}."
     if holdout["rows"] < 0.9 * roomy_holdout(promise) and promise.confidence > 0.5:
         yield (
             f"A holdout this small proves the promise only if very few answers change. About "

@@ -12,14 +12,16 @@ from depthc.compiler.piece import MASK
 from depthc.evaluation.running import sample_rows
 from depthc.fitting.observe import on_fitting_device
 from depthc.fitting.subject import Subject
-from depthc.runtime.text import Tokens
+from depthc.passes.placing import check_one_stack
+from depthc.runtime.rows import Row
 
 _ROWS, _WINDOWS = 128, 8
 
 
 @torch.no_grad()
-def token_cosines(subject: Subject, rows: Sequence[Tokens], span: int = 1) -> np.ndarray:
+def token_cosines(subject: Subject, rows: Sequence[Row], span: int = 1) -> np.ndarray:
     """[spans, tokens]: the cosine between a token entering block k and leaving k + span - 1."""
+    check_one_stack(subject.captured, "Ranking blocks by their cosines")
     rows, found = sample_rows(rows, _WINDOWS if subject.captured.origin.generates else _ROWS), []
     with on_fitting_device(subject.plain) as program:
         for batch in subject.encoder.batches(rows):
@@ -35,6 +37,6 @@ def token_cosines(subject: Subject, rows: Sequence[Tokens], span: int = 1) -> np
     return torch.cat(found, dim=1).numpy()
 
 
-def least_influential_first(subject: Subject, rows: Sequence[Tokens]) -> list[int]:
+def least_influential_first(subject: Subject, rows: Sequence[Row]) -> list[int]:
     """A block's influence is 1 - cosine between what it reads and what it gives."""
     return np.argsort(1 - token_cosines(subject, rows).mean(1), kind="stable").tolist()

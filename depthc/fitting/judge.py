@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from depthc.backends.target import Build, Target
-from depthc.fitting.outcome import Outcome, build_policy
-from depthc.fitting.subject import Subject
+from depthc.backends.target import Build
+from depthc.fitting.outcome import Outcome
+from depthc.fitting.workshop import Workshop
 from depthc.policies.policy import Policy
 from depthc.runtime.staged.costs import Costs
 
@@ -28,45 +28,36 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Judge:
-    subject: Subject
-    target: Target
+    workshop: Workshop
     test: Callable[[Build, Policy], Verdict]
-    gain: Callable[[Build, Build], float]  # Of a gated build over the dense one.
-    costs: Costs | None  # Of a device that is elsewhere. They then stand in for the clock.
+    gain: Callable[[Outcome], float]  # Over the dense model.
 
     def best(self, passed: Sequence[Policy], stopped: str | None) -> Verdict:
         """`passed` runs from the safest policy to the boldest; `stopped` says why it ends there."""
         for policy in (policy for policy in reversed(passed) if policy.rules):
-            verdict = self.test(self._build(policy), policy)
+            verdict = self.test(self.workshop.build(policy), policy)
             # Rounding at a threshold can set the build apart from its trial by a row.
             if verdict.failure is None:
-                return self._if_faster(verdict)
+                if (gain := self.gain(verdict.outcome)) >= MIN_SPEEDUP:
+                    return replace(verdict, speedup=gain)
+                why = f"the best gates that keep the promise ran at {gain:.2f}x its speed"
+                return self._dense(self.workshop.dense, why)
             stopped = verdict.failure
         why = f"with the safest gates, {stopped}" if stopped else "no gate saves any work"
-        return self._dense(self._build(Policy()), why)
-
-    def _if_faster(self, gated: Verdict) -> Verdict:
-        dense = self._build(Policy())
-        if (gain := self._gain(gated.outcome, dense)) >= MIN_SPEEDUP:
-            return replace(gated, speedup=gain)
-        why = f"the best gates that keep the promise ran at {gain:.2f}x its speed"
-        return self._dense(dense, why)
-
-    def _gain(self, gated: Outcome, dense: Build) -> float:
-        engine: Any = gated.build.engine
-        if self.costs is None:
-            return self.gain(gated.build, dense)
-        engine.calls = engine.round_trips = 0
-        self.gain(gated.build, dense)  # For the number of decisions in a call of that size.
-        decisions = engine.round_trips / engine.calls * self.costs.decision_in_blocks
-        return 1 / (gated.flops_share + decisions / self.subject.block_count)
+        return self._dense(self.workshop.dense, why)
 
     def _dense(self, build: Build, why: str) -> Verdict:
         verdict, precision = self.test(build, Policy()), build.target.precision
         if verdict.failure and precision != "fp32":
-            exact = build_policy(self.subject, Policy(), replace(self.target, precision="fp32"))
+            exact = replace(self.workshop, target=replace(build.target, precision="fp32")).dense
             return self._dense(exact, f"with every block in {precision}, {verdict.failure}")
         return replace(verdict, dense_because=why)
 
-    def _build(self, policy: Policy) -> Build:
-        return build_policy(self.subject, policy, self.target)
+
+def estimated_gain(outcome: Outcome, costs: Costs, run: Callable[[Any], object]) -> float:
+    """For a device that is elsewhere. `run` gives the engine calls of the usual size."""
+    engine: Any = outcome.build.engine
+    engine.calls = engine.round_trips = 0
+    run(engine)
+    decisions = engine.round_trips / engine.calls * costs.decision_in_blocks
+    return 1 / (outcome.flops_share + decisions / outcome.build.program.origin.block_count)

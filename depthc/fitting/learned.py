@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from depthc.compiler import ops
 from depthc.compiler.printer import describe
 from depthc.fitting.outcome import Outcome
@@ -40,7 +42,9 @@ def gate_rates(outcome: Outcome) -> list[dict[str, Any]]:
     """For each skip or loop, the share of its optional turns that the held-out rows took."""
     controls = [op for op in outcome.build.program.body if isinstance(op, ops.Control)]
     rates = []
-    for op, turns in zip(controls, () if outcome.route is None else outcome.route.T, strict=True):
+    route = outcome.route
+    route = np.vstack(list(route)) if route is not None and route.dtype == object else route
+    for op, turns in zip(controls, () if route is None else route.T, strict=True):
         least, most = (1, op.cap) if isinstance(op, ops.Loop) else (0, 1)
         if isinstance(op, ops.SpanControl) and most > least:
             share = float(turns.mean() - least) / (most - least)

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from depthc.compiler.piece import MASK
 from depthc.compiler.program import Program
+from depthc.fitting.products import fast_products, fitting_device
 from depthc.progress import track
-from depthc.runtime.text import TextEncoder, Tokens
+from depthc.runtime.rows import Encoder, Row
 
 # Half the memory of fp32, and unlike fp16 it holds the huge activations that some models have.
 STORED_AS = torch.bfloat16
@@ -35,7 +36,7 @@ class Seen:
 @dataclass(frozen=True)
 class Observations:
     batches: list[Seen]
-    rows: list[Tokens]  # In the order of the batches.
+    rows: list[Row]  # In the order of the batches.
 
     @property
     def logits(self) -> Tensor:
@@ -45,10 +46,6 @@ class Observations:
     def apply(self, read: Callable[[Tensor, Tensor], Tensor], block: int) -> Tensor:
         """`read(hidden, mask)` for every row, on the stream that enters a block."""
         return torch.cat([read(*batch.entering(block)) for batch in self.batches]).cpu()
-
-
-def fitting_device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 @contextlib.contextmanager
@@ -62,11 +59,11 @@ def on_fitting_device(program: Program) -> Iterator[Program]:
 
 @torch.no_grad()
 def observe(
-    dense: Program, encoder: TextEncoder, rows: Sequence[Tokens], description: str
+    dense: Program, encoder: Encoder, rows: Sequence[Row], description: str
 ) -> Observations:
     batches = [[rows[index] for index in batch] for batch in encoder.batches(rows)]
     seen = []
-    with on_fitting_device(dense):
+    with on_fitting_device(dense), fast_products():
         # Longest first, so that later batches fit in the memory that it frees.
         for batch in track(batches[::-1], description):
             feed = encoder.feed(batch)

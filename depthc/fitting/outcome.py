@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from depthc.backends.target import Build, Target
-from depthc.evaluation.running import mean_blocks, run_rows, work_done
+from depthc.evaluation.running import READINGS, mean_blocks, run_rows, work_done
 from depthc.fitting.subject import Subject
 from depthc.passes.pipeline import apply_policy
 from depthc.policies.policy import Policy
 from depthc.progress import working
+from depthc.runtime.rows import Row
 from depthc.runtime.signature import ROUTE_OUTPUT
-from depthc.runtime.text import Tokens
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,9 @@ def build_policy(subject: Subject, policy: Policy, target: Target) -> Build:
         return target.build(apply_policy(subject.captured, policy))
 
 
-def measure(subject: Subject, build: Build, policy: Policy, rows: Sequence[Tokens]) -> Outcome:
-    outputs = run_rows(build.engine, subject.encoder, rows, "Checking the artifact")
-    answers = subject.task.decide(outputs[subject.output])
+def measure(subject: Subject, build: Build, policy: Policy, rows: Sequence[Row]) -> Outcome:
+    outputs = run_rows(build.engine, subject.encoder, rows, "Checking the artifact", subject.task)
+    answers = subject.scoring.answers(rows, outputs[READINGS])
     paths, flops = work_done(build.target.plan(build.program), outputs, rows)
     share = flops.sum() / work_done(subject.dense_plan, {}, rows)[1].sum()
     route = outputs.get(ROUTE_OUTPUT)

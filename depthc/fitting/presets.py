@@ -8,16 +8,18 @@ from dataclasses import dataclass
 import numpy as np
 
 from depthc.errors import TrainingError
-from depthc.evaluation.tasks import Regressor
 from depthc.fitting.influence import least_influential_first, token_cosines
 from depthc.fitting.recipe import Recipe
+from depthc.fitting.settling import can_settle, token_exit
 from depthc.fitting.subject import Subject
 from depthc.policies.gates import Certainty, ConstantGate, Patience, PooledLinear, SemanticGate
-from depthc.policies.rules import Chain, Exit, Loop, Parallel, Rule, Skip
+from depthc.policies.rules import LEAST_KEPT, Chain, Exit, Loop, Merge, Parallel, Rule, Skip
 from depthc.runtime.plan import PARTS
-from depthc.runtime.text import Tokens
+from depthc.runtime.rows import Row
+from depthc.runtime.tasks import Classifier
 
 _MOST_PATIENCE = 8
+_KEYS_SHARE = 0.2  # Of a block, with its attention.
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Preset:
 class Methods:
     subject: Subject
     recipe: Recipe
-    rows: Sequence[Tokens]
+    rows: Sequence[Row]
 
     def gates(self) -> Preset:
         return Preset([self._skip(block) for block in self._blocks])
@@ -41,12 +43,33 @@ class Methods:
     def half_gates(self) -> Preset:
         return Preset([self._skip(block, part) for block in self._blocks for part in PARTS])
 
+    def token_gates(self) -> Preset:
+        return Preset([Skip(block, self._gate(block), per_token=True) for block in self._blocks])
+
+    def top_tokens(self) -> Preset:
+        """From the second block. Every token still makes keys and values."""
+        wanted = 1 - (1 - self.recipe.share) * len(self._blocks) / len(self._blocks[1:])
+        keep = max((wanted - _KEYS_SHARE) / (1 - _KEYS_SHARE), LEAST_KEPT)
+        return Preset([Skip(block, self._gate(block), keep=keep) for block in self._blocks[1:]])
+
+    def merge(self) -> Preset:
+        """In equal steps, to the end at which the blocks have the wanted share of the tokens."""
+        steps = np.arange(1, len(self._blocks) + 1) / len(self._blocks)
+        ends = np.geomspace(LEAST_KEPT, 1, 100)
+        nearest = np.abs((ends[:, None] ** steps).mean(1) - self.recipe.share).argmin()
+        return Preset([Merge(self._blocks, float(ends[nearest]))])
+
+    def settle(self) -> Preset:
+        if not can_settle(self.subject):
+            raise TrainingError("The method 'settle' needs a tagger, or a model that finds spans.")
+        return Preset([token_exit(self.subject, block) for block in self._blocks[:-1]])
+
     def loop(self) -> Preset:
         """One block stands for all between the first third and the last block."""
         count = self._count_from(4)
         body = count // 3
         chain = Chain([*range(body + 1), count - 1])
-        return Preset([chain, Loop(body, self._gate(), count - body - 1, self._generates)])
+        return Preset([chain, Loop(body, self._gate(body), count - body - 1, self._generates)])
 
     def dense(self) -> Preset:
         return Preset([])
@@ -117,15 +140,15 @@ class Methods:
         return self.subject.captured.origin.generates
 
     def _skip(self, block: int, part: str | None = None) -> Skip:
-        return Skip(block, self._gate(), part, per_token=self._generates)
+        return Skip(block, self._gate(block), part, per_token=self._generates)
 
-    def _gate(self) -> SemanticGate:
-        recipe = self.recipe
-        return SemanticGate(self.subject.width, recipe.gate_width, recipe.pooling, self._generates)
+    def _gate(self, block: int) -> SemanticGate:
+        recipe, width = self.recipe, self.subject.captured.width_at(block)
+        return SemanticGate(width, recipe.gate_width, recipe.pooling, self._generates)
 
     def _head(self) -> PooledLinear:
         task = self.subject.task
-        if isinstance(task, Regressor) or task.multi_label or self._generates:
+        if not isinstance(task, Classifier) or task.multi_label or self._generates:
             raise TrainingError(
                 f"The method {self.recipe.method!r} needs a model that chooses one class. For "
                 "exits on this one, use a Budget."

@@ -2,152 +2,161 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
-import numpy as np
-
-from depthc.compiler.graphs import dims
-from depthc.compiler.program import Program
-from depthc.fitting.augment import rewordings, variations
+from depthc.evaluation.data import Example
 from depthc.fitting.budget import Budget
-from depthc.fitting.calibration import Calibration, exit_gate, rarity
-from depthc.fitting.exits import HeadFitter
-from depthc.fitting.observe import STORED_AS, Observations, fitting_device, observe
+from depthc.fitting.damage import least_needed
+from depthc.fitting.imitation import grown_lessons, imitate
+from depthc.fitting.ladders import MERGED_SHARES, Ladders, within_reach
+from depthc.fitting.row_exits import fit_row_exits
 from depthc.fitting.selection import Candidate, safest_first
-from depthc.fitting.skips import SkipSearch
-from depthc.fitting.split import MIN_FIT_ROWS, Row
+from depthc.fitting.settling import can_settle, fit_token_exits
+from depthc.fitting.split import Item, calibration_rows
 from depthc.fitting.subject import Subject, step_flops
-from depthc.fitting.teaching import checked_labels
-from depthc.fitting.thresholds import ExitEvidence, ladder, static_rungs
-from depthc.fitting.tuning import FIRST_HEAD_WIDTH, Tuner
-from depthc.passes.pipeline import apply_policy
+from depthc.fitting.tuning import stage_tokens
+from depthc.fitting.workshop import Workshop
 from depthc.policies.curve import Family, Point
-from depthc.policies.heads import LearningHead
 from depthc.policies.policy import Policy
-from depthc.policies.rules import Exit, Weights
-from depthc.runtime.text import TextEncoder, Tokens
-from depthc.training.memory import release_freed_memory
+from depthc.runtime.tasks import Answerer
+from depthc.training.lessons import Lessons
 
-# Every block's stream is kept for every fitting token, so this caps both memory and time.
-MAX_STORED_BYTES = 4e9
-# Data with fewer tokens than this is filled up with variations of its texts.
-ENOUGH_TOKENS = 60_000
-
-_MOST_VARIATIONS_A_ROW = 8
-_CALIBRATION_SHARE = 0.2
-_MOST_CALIBRATION_ROWS = 800
+_IMAGES_A_CLASS = 10  # With fewer, an exit's head cannot learn the classes.
+_TRIAL_FLOPS, _LEAST_TRIAL_ROWS = 5e12, 16  # Of one dense run over the rows that judge a rung.
+_FROZEN_TOKENS = 120_000  # That teach the exits for tokens.
+_TUNED_WORK = 0.5
+_TUNED_DROPS = (0.3, 0.6)  # The least and the most of the blocks that a step leaves out.
 
 
 @dataclass(frozen=True)
 class Proposal:
     points: list[Point]  # The dense model, then from the safest to the boldest.
     rows_used: int
+    timed: dict[str, float]  # For each kind of policy that was timed, its time over its work.
 
 
-def propose(subject: Subject, rows: Sequence[Row], budget: Budget) -> Proposal:
-    task, encoder, dense = subject.task, subject.encoder, subject.dense
-    stored, growth = _within_memory(dense, rows)
-    held = min(round(_CALIBRATION_SHARE * len(stored)), _MOST_CALIBRATION_ROWS)
-    truth = checked_labels(task, rows) if budget.tune else None
-    # Each part gets its own variations, so that no head has seen words of a calibration row.
-    training = observe(dense, encoder, _grown(stored[held:], growth, encoder), "Running the model")
-    fitter = HeadFitter(task, training, pairs=not isinstance(rows[0][0].text, str))
-    heads = fitter.fit(range(1, subject.block_count))
-    heads = [fitter.untrained(0, FIRST_HEAD_WIDTH), *heads] if budget.tune else heads
-    logits, answered = training.logits, training.rows
-    del training, fitter
-    release_freed_memory()
+def propose(
+    subject: Subject, items: Sequence[Item], budget: Budget, workshop: Workshop
+) -> Proposal:
+    count, reach = len(items), within_reach(budget.promise)
+    items, subject = _parts(subject, items), replace(subject, task=subject.task.of_parts)
+    flops = step_flops(subject.dense_plan, [row for _, row in items]).sum()
+    most, dense = max(int(_TRIAL_FLOPS / flops), _LEAST_TRIAL_ROWS), Point(Family([], []), [])
+    enough = subject.reads_text or len(items) >= _IMAGES_A_CLASS * len(
+        getattr(subject.task, "labels", ())
+    )
+    if subject.answers_rows and subject.has_one_stream and enough:
+        exits = fit_row_exits(subject, items, budget)
+        seen, candidates = exits.checking, exits.candidates
+        step = math.ceil(len(seen.rows) / most)
+        ladders = Ladders(subject, seen.rows[::step], list(seen.logits.numpy()[::step]), reach)
+        candidates += _merges_beside(candidates, ladders)
+        dense = Point(frozen := candidates[0].family, [math.inf] * len(frozen.exits))
+        count = round(count * exits.rows_used / len(items))
+    else:
+        learns = budget.tune or can_settle(subject)
+        held = min(most, calibration_rows(len(items)) if learns else len(items))
+        rows = [row for _, row in items[:held]]
+        ladders = Ladders(subject, rows, subject.original_readings(rows), reach)
+        candidates = _Climb(ladders, items[held:], budget).candidates()
+        count = count if learns else round(count * held / len(items))
+    timed = _timed(candidates, ladders, workshop, budget)
+    slowed = (
+        replace(c, rung=replace(c.rung, work=c.rung.work * timed.get(c.kind, 1)))
+        for c in candidates
+    )
+    return Proposal([dense, *(candidate.point for candidate in safest_first(slowed))], count, timed)
 
-    unseen = _grown(stored[:held], growth, encoder)
-    if budget.tune:
-        known = dict(zip(answered, logits, strict=True))
-        tuner = Tuner.of(
-            subject, budget, rows[held:], None if truth is None else truth[held:], known
-        )
-        tuner.train_first_head(heads[0])
-        weights, tuned_heads = tuner.train_jointly(heads[1:])
-        # The model may know these rows by heart, but not their rewordings.
-        texts = [example.text for example, _ in stored[:held]]
-        unseen += encoder.encode(rewordings(texts, held, encoder.tokenizer_json))
-    checking = observe(dense, encoder, unseen, "Calibrating")
-    calibration = Calibration(task, checking.logits, exit_gate(task, logits), rarity(task, logits))
-    families = _Families(subject, calibration, checking)
-    candidates = families.frozen(heads, budget.promise.allowance)
-    frozen = candidates[0].family
-    if budget.tune:
-        candidates += families.tuned(weights, [heads[0], *tuned_heads])
-    no_gates = Point(frozen, [math.inf] * len(frozen.exits))
-    points = [no_gates, *(candidate.point for candidate in safest_first(candidates))]
-    return Proposal(points, len(rows if budget.tune else stored))
+
+def _parts(subject: Subject, items: Sequence[Item]) -> Sequence[Item]:
+    """A group's label is not its parts'."""
+    if subject.task.of_parts is subject.task:
+        return items
+    return [
+        (Example(given, None, example.place), part)
+        for example, row in items
+        for given, part in zip(subject.task.parts(example.input), row.parts, strict=True)
+    ]
+
+
+def _merges_beside(exits: list[Candidate], ladders: Ladders) -> list[Candidate]:
+    """Exits usually leave merging nothing to gain, so one rung is tried before the others."""
+    first = list(ladders.merges(MERGED_SHARES[1:2]))
+    useful = (c for c in safest_first(exits + first) if c.rung.risk <= ladders.reach)
+    if not any(candidate.kind == "merge" for candidate in useful):
+        return []
+    return [*first, *ladders.merges(MERGED_SHARES[:1] + MERGED_SHARES[2:])]
 
 
 @dataclass(frozen=True)
-class _Families:
-    """Turns heads, which sit before each of the last blocks, into candidates."""
+class _Climb:
+    """For a model with no exits for whole rows."""
 
-    subject: Subject
-    calibration: Calibration
-    checking: Observations
+    ladders: Ladders
+    items: Sequence[Item]
+    budget: Budget
 
-    def frozen(self, heads: Sequence[LearningHead], allowance: float) -> list[Candidate]:
-        """Exits alone, and then with skips where those add to them."""
-        exits, evidence = self._exits(heads, self.checking)
-        candidates = self._candidates(Family([], exits), evidence)
-        adaptive = [candidate for candidate in candidates if candidate.rung.price > 0]
-        expected = min(adaptive, key=lambda c: abs(c.rung.risk - allowance))
-        gated = Policy(*expected.point.rules)
-        skips = SkipSearch(self.subject, self.checking, gated, expected.rung.price).run()
-        if not skips.rules:
-            return candidates
-        runs = np.vstack([np.ones_like(skips.runs[0]), skips.runs])[-len(exits) - 1 :]
-        # An exit learns nothing from a block that most rows skip, so it is never taken.
-        usable = runs[:-1].mean(axis=1, keepdims=True) > 0.5
-        after = replace(evidence, risks=np.where(usable, evidence.risks, 1e6))
-        return candidates + self._candidates(Family(skips.rules, exits), after, runs, skips.risk)
+    def candidates(self) -> list[Candidate]:
+        subject, ladders = self.ladders.subject, self.ladders
+        order, again = itertools.tee(least_needed(subject, ladders.rows))
+        found = [*ladders.chains(order), *ladders.merges()]
+        if can_settle(subject):
+            # A question's own tokens are never the answer, and must still be understood.
+            first = subject.block_count // 2 if isinstance(subject.task, Answerer) else 1
+            exits = fit_token_exits(subject, self._lessons, first)
+            found += ladders.settled(exits)
+            if self.budget.tune:
+                exits = copy.deepcopy(exits)
+                found += self._tuned(exits).settled(exits)
+        elif self.budget.tune and self._merging_leads(found):
+            found += self._tuned([ladders.merge(MERGED_SHARES[2])]).merges()
+        elif self.budget.tune:
+            least, most = (max(1, round(share * subject.block_count)) for share in _TUNED_DROPS)
+            gone = list(again)
+            found += self._tuned([], lambda rng: gone[: rng.randint(least, most)]).chains(gone)
+        return found
 
-    def tuned(self, weights: Sequence[Weights], heads: Sequence[LearningHead]) -> list[Candidate]:
-        program = apply_policy(self.subject.captured, Policy(*weights))
-        seen = observe(program, self.subject.encoder, self.checking.rows, "Calibrating")
-        exits, evidence = self._exits(heads, seen)
-        evidence = replace(evidence, last_risks=self.calibration.risks(seen.logits).numpy())
-        return self._candidates(Family(weights, exits), evidence)
+    def _merging_leads(self, found: Sequence[Candidate]) -> bool:
+        """Texts are short, so merging seldom saves their time as it saves their FLOPs."""
+        nearest = min(safest_first(found), key=lambda c: abs(c.rung.work - _TUNED_WORK))
+        return nearest.kind == "merge" and not self.ladders.subject.reads_text
 
-    def _exits(
-        self, learned: Sequence[LearningHead], seen: Observations
-    ) -> tuple[list[Exit], ExitEvidence]:
-        heads = [head.finished() for head in learned]
-        placed = list(enumerate(heads, start=self.subject.block_count - len(heads)))
-        logits = [seen.apply(head.to(fitting_device()), depth) for depth, head in placed]
-        evidence = self.calibration.evidence(heads, logits)
-        gate = self.calibration.gate
-        return [Exit(depth - 1, head.cpu(), 0, gate) for depth, head in placed], evidence
+    def _tuned(self, rules: Sequence[Any], *dropped: Any) -> Ladders:
+        subject, checkpoints = self.ladders.subject, self.budget.checkpoints
+        weights = imitate(
+            subject, rules, self._lessons, self._tokens / _TUNED_WORK, checkpoints, *dropped
+        )
+        return replace(self.ladders, weights=weights)
 
-    def _candidates(
-        self, family: Family, evidence: ExitEvidence, runs: np.ndarray | int = 1, risk: float = 0
-    ) -> list[Candidate]:
-        """Thresholds do not see a row's length, so every row costs what an average one does."""
-        rows = self.checking.rows
-        blocks = step_flops(self.subject.dense_plan, rows)[1:-1]
-        shares = np.append(0, blocks / blocks.sum())[-len(family.exits) - 1 :]
-        work = np.tile(shares[:, None], len(rows)) * runs
-        gate_work = self.subject.gate_cost / len(blocks)
-        rungs = ladder(evidence, work, gate_work) + static_rungs(evidence, work)
-        return [Candidate(family, replace(rung, risk=rung.risk + risk)) for rung in rungs]
+    @cached_property
+    def _tokens(self) -> float:
+        return stage_tokens(self.ladders.subject, self.ladders.rows)
+
+    @cached_property
+    def _lessons(self) -> Lessons:
+        tokens = self._tokens / 2 if self.budget.tune else _FROZEN_TOKENS
+        return grown_lessons(self.ladders.subject, self.items, tokens)
 
 
-def _within_memory(dense: Program, rows: Sequence[Row]) -> tuple[Sequence[Row], float]:
-    """The rows that can be stored, and how many variations to add for each."""
-    bytes_a_token = len(dense.body) * dims(dense.embed.piece.stream)[2] * STORED_AS.itemsize
-    room = MAX_STORED_BYTES / bytes_a_token
-    totals = list(itertools.accumulate(len(tokens.ids) for _, tokens in rows))
-    count = max(sum(total <= room for total in totals), MIN_FIT_ROWS)
-    growth = min(ENOUGH_TOKENS, room) / totals[count - 1] - 1
-    return rows[:count], float(np.clip(growth, 0, _MOST_VARIATIONS_A_ROW))
-
-
-def _grown(rows: Sequence[Row], growth: float, encoder: TextEncoder) -> list[Tokens]:
-    added = variations([example.text for example, _ in rows], round(growth * len(rows)))
-    return [tokens for _, tokens in rows] + encoder.encode(added)
+def _timed(
+    candidates: Sequence[Candidate], ladders: Ladders, workshop: Workshop, budget: Budget
+) -> dict[str, float]:
+    """FLOPs do not compare across kinds. So where several are in the running, each is timed."""
+    running = [c for c in safest_first(candidates) if c.rung.risk <= ladders.reach]
+    kinds = dict.fromkeys(candidate.kind for candidate in running)
+    if len(kinds) < 2 or not workshop.has_clock:
+        return {}
+    aim, timed = budget.promise.allowance * (1 if budget.promise.max_drop is None else 4), {}
+    for kind in kinds:
+        own = min((c for c in running if c.kind == kind), key=lambda c: abs(c.rung.risk - aim))
+        gain = workshop.gain(
+            workshop.build(Policy(*own.point.rules)), ladders.rows, budget.batch_size
+        )
+        timed[kind] = 1 / (gain * own.rung.work)
+    return timed

@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Candidate:
+    kind: str  # Those of one kind take a like time for their FLOPs.
     family: Family
     rung: Rung
 

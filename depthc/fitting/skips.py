@@ -14,7 +14,6 @@ from torch import nn
 
 from depthc.backends.target import Target
 from depthc.evaluation.running import work_done
-from depthc.evaluation.tasks import changed
 from depthc.fitting.influence import least_influential_first
 from depthc.fitting.observe import Observations
 from depthc.fitting.regression import fit_ridge
@@ -112,4 +111,4 @@ class SkipSearch:
         task = self.subject.task
         answers = task.decide(outputs[self.subject.output])
         original = task.decide(self.observed.logits[chosen].numpy())
-        return _Run(changed(task, original, answers), flops, paths)
+        return _Run(self.subject.scoring.changed(original, answers), flops, paths)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,47 +13,47 @@ from depthc.errors import DataError
 from depthc.evaluation.data import Example
 from depthc.evaluation.promise import Promise
 from depthc.fitting.budget import Budget
+from depthc.fitting.subject import Subject
 from depthc.policies.curve import Curve
-from depthc.runtime.text import TextEncoder, Tokens
 
 MIN_FIT_ROWS = 32
 
 # A holdout this many times the least that can pass leaves room for some answers to change.
 _ROOM = 3.4
 _HOLDOUT_SHARE = 0.125
+_CALIBRATION_SHARE, _MOST_CALIBRATION_ROWS = 0.2, 800
 _LARGE_HOLDOUT = 4_000
 
 _TRAINING_HOLDOUT = 2_000
 _LEAST_TRAINING_ROWS = 16
 
-Row = tuple[Example, Tokens]
-Key = tuple[int, ...]
+Item = tuple[Example, Any]  # With its Row.
 
 
 @dataclass(frozen=True)
 class Split:
-    fit: list[Row]
-    holdout: list[Row]
+    fit: list[Item]
+    holdout: list[Item]
     repeats: int  # Rows left out because the model would see them as an earlier one.
     # For a curve, so that a later test can avoid the rows that fitted it.
     data_digest: str = ""
     held_out_of_data: int = 0  # 0 where the holdout was given apart.
 
 
-def split_rows(budget: Budget, encoder: TextEncoder) -> Split:
+def split_rows(budget: Budget, subject: Subject) -> Split:
     promise = budget.promise
     if budget.curve is not None:
-        split = _unseen_by(budget.curve, budget.holdout or budget.data, encoder)
+        split = _unseen_by(budget.curve, budget.holdout or budget.data, subject)
     else:
-        split = _split(budget.data, budget.holdout, encoder, lambda n: _holdout_size(promise, n))
+        split = _split(budget.data, budget.holdout, subject, lambda n: _holdout_size(promise, n))
     _check_enough(budget, split)
     return split
 
 
 def split_for_training(
-    data: Sequence[Example], holdout: Sequence[Example] | None, encoder: TextEncoder
+    data: Sequence[Example], holdout: Sequence[Example] | None, subject: Subject
 ) -> Split:
-    split = _split(data, holdout, encoder, lambda rows: min(rows // 10, _TRAINING_HOLDOUT))
+    split = _split(data, holdout, subject, lambda rows: min(rows // 10, _TRAINING_HOLDOUT))
     if len(split.fit) < _LEAST_TRAINING_ROWS:
         raise DataError(
             f"Too few rows to train on: {len(split.fit)} are left without the holdout and "
@@ -64,21 +65,21 @@ def split_for_training(
 def _split(
     data: Sequence[Example],
     holdout: Sequence[Example] | None,
-    encoder: TextEncoder,
+    subject: Subject,
     holdout_size: Callable[[int], int],
 ) -> Split:
     """Repeats count once: they would let the test pass on rows that it had fitted or counted."""
-    held = _distinct(holdout or [], encoder)
-    own = _distinct(data, encoder)
+    held = _distinct(holdout or [], subject)
+    own = _distinct(data, subject)
     fit = _shuffled([row for key, row in own.items() if key not in held])
     repeats = len(data) + len(holdout or []) - len(fit) - len(held)
     size = holdout_size(len(fit)) if holdout is None else 0
     return Split(fit[size:], [*held.values(), *fit[:size]], repeats, _digest(own), size)
 
 
-def _unseen_by(curve: Curve, examples: Sequence[Example], encoder: TextEncoder) -> Split:
+def _unseen_by(curve: Curve, examples: Sequence[Example], subject: Subject) -> Split:
     """All of the rows, unless they are the data that fitted the curve: then its holdout."""
-    own = _distinct(examples, encoder)
+    own = _distinct(examples, subject)
     rows = _shuffled(list(own.values()))
     if _digest(own) == curve.data_digest:
         rows = rows[: curve.held_out]
@@ -87,12 +88,17 @@ def _unseen_by(curve: Curve, examples: Sequence[Example], encoder: TextEncoder) 
     return Split([], rows, len(examples) - len(own), curve.data_digest, curve.held_out)
 
 
-def _shuffled(rows: list[Row]) -> list[Row]:
+def _shuffled(rows: list[Item]) -> list[Item]:
     return [rows[index] for index in np.random.default_rng(0).permutation(len(rows))]
 
 
-def _digest(rows: Iterable[Key]) -> str:
+def _digest(rows: Iterable[Hashable]) -> str:
     return hashlib.sha256(repr(list(rows)).encode()).hexdigest()[:32]
+
+
+def calibration_rows(fitting: int) -> int:
+    """How many of the fitting rows train nothing, and put the candidates in order."""
+    return min(round(_CALIBRATION_SHARE * fitting), _MOST_CALIBRATION_ROWS)
 
 
 def roomy_holdout(promise: Promise) -> int:
@@ -106,10 +112,12 @@ def _holdout_size(promise: Promise, rows: int) -> int:
     return max(promise.rows_needed, min(wanted, rows // 2))
 
 
-def _distinct(examples: Sequence[Example], encoder: TextEncoder) -> dict[Key, Row]:
-    rows: dict[Key, Row] = {}
-    for example, tokens in zip(examples, encoder.encode([e.text for e in examples]), strict=True):
-        rows.setdefault(tuple(tokens.ids), (example, tokens))
+def _distinct(examples: Sequence[Example], subject: Subject) -> dict[Hashable, Item]:
+    rows: dict[Hashable, Item] = {}
+    if not examples:
+        return rows
+    for example, tokens in zip(examples, subject.encode(examples), strict=True):
+        rows.setdefault(tokens.key, (example, tokens))
     return rows
 
 

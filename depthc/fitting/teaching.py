@@ -12,29 +12,28 @@ import torch
 from accelerate import PartialState
 from torch import Tensor
 
-from depthc.evaluation.labels import has_labels, read_labels
-from depthc.evaluation.tasks import Regressor, Task
+from depthc.evaluation.scoring import truth_of
 from depthc.fitting.augment import rewordings
-from depthc.fitting.observe import fitting_device, on_fitting_device
-from depthc.fitting.split import Row
+from depthc.fitting.observe import on_fitting_device
+from depthc.fitting.products import fast_products, fitting_device
+from depthc.fitting.split import Item
 from depthc.fitting.subject import Subject
 from depthc.progress import track
-from depthc.runtime.text import Tokens, in_row_order
+from depthc.runtime.rows import Row, in_row_order
+from depthc.runtime.tasks import Regressor
+from depthc.runtime.tasks.rows import RowTask
 from depthc.training.checkpoint import Checkpoints
 from depthc.training.lessons import Lessons, check_varied
-from depthc.training.loop import bf16_is_faster
 from depthc.training.objective import Objective
 
 _MOST_REWORDINGS_A_ROW = 4
 
 
-def checked_labels(task: Task, rows: Sequence[Row]) -> np.ndarray | None:
+def checked_labels(task: RowTask, rows: Sequence[Item]) -> np.ndarray | None:
     """The rows' labels, if they have any, and can be learned from."""
     examples = [example for example, _ in rows]
-    if not has_labels(examples):
-        return None
-    truth = read_labels(examples, task)
-    check_varied(task, truth, "The labels")
+    if (truth := truth_of(task, examples)) is not None:
+        check_varied(task, truth, "The labels")
     return truth
 
 
@@ -47,8 +46,8 @@ class Teacher:
 
     def lessons(
         self,
-        rows: Sequence[Row],
-        answered: dict[Tokens, Tensor],
+        rows: Sequence[Item],
+        answered: dict[Row, Tensor],
         truth: np.ndarray | None,
         follow_labels: bool,
     ) -> Lessons:
@@ -63,7 +62,7 @@ class Teacher:
         own = [tokens for _, tokens in rows]
         unread = [tokens for tokens in own if tokens not in answered]
         asked = _within(unread, self.tokens / 2) if truth is None or not follow_labels else []
-        asked += self._rewordings(rows, self.tokens - sum(len(row.ids) for row in asked))
+        asked += self._rewordings(rows, self.tokens - sum(row.length for row in asked))
         logits = answered | dict(zip(asked, self._answers(asked), strict=True))
         if truth is not None:
             for row, label in zip(own, self._as_logits(truth, usual), strict=True):
@@ -72,11 +71,10 @@ class Teacher:
         targets = self.objective.targets(torch.stack(list(logits.values())))
         return Lessons(self.subject.encoder, list(logits), targets)
 
-    def _rewordings(self, rows: Sequence[Row], tokens: float) -> list[Tokens]:
-        encoder, mean_length = self.subject.encoder, np.mean([len(row.ids) for _, row in rows])
+    def _rewordings(self, rows: Sequence[Item], tokens: float) -> list[Row]:
+        encoder, mean_length = self.subject.encoder, np.mean([row.length for _, row in rows])
         count = min(int(tokens / mean_length), _MOST_REWORDINGS_A_ROW * len(rows))
-        texts = [example.text for example, _ in rows]
-        return encoder.encode(rewordings(texts, count, encoder.tokenizer_json))
+        return encoder.encode(rewordings(self.subject, rows, count))
 
     def _as_logits(self, truth: np.ndarray, usual: Tensor) -> Tensor:
         """A label, given as firmly as the original usually gives its own answers."""
@@ -88,7 +86,7 @@ class Teacher:
         return torch.lerp(usual[~chosen].mean(), usual[chosen].mean(), labels)
 
     @torch.no_grad()
-    def _answers(self, rows: Sequence[Tokens]) -> Sequence[Tensor]:
+    def _answers(self, rows: Sequence[Row]) -> Sequence[Tensor]:
         """The original's logits. This takes minutes, so it is saved as it goes."""
         if not rows:
             return []
@@ -97,10 +95,7 @@ class Teacher:
         batches, saved = encoder.batches(rows, 128), checkpoint.read()
         done = [] if saved is None else list(saved["logits"].split(saved["sizes"].tolist()))
         leads, saved_at = PartialState(cpu=device.type == "cpu").is_main_process, time.monotonic()
-        bf16 = torch.autocast(
-            device.type, torch.bfloat16, bf16_is_faster(device, self.subject.width)
-        )
-        with on_fitting_device(self.subject.dense) as dense, bf16:
+        with on_fitting_device(self.subject.dense) as dense, fast_products(self.subject.width):
             for batch in track(batches[len(done) :], "Asking the original"):
                 feed = encoder.feed([rows[index] for index in batch])
                 state = dense.embed(dense.tensors(feed))
@@ -115,6 +110,6 @@ class Teacher:
         return list(torch.from_numpy(in_row_order(batches, done)))
 
 
-def _within(rows: Sequence[Tokens], tokens: float) -> list[Tokens]:
-    totals = itertools.accumulate(len(row.ids) for row in rows)
+def _within(rows: Sequence[Row], tokens: float) -> list[Row]:
+    totals = itertools.accumulate(row.length for row in rows)
     return [row for row, total in zip(rows, totals, strict=True) if total <= tokens]

@@ -8,7 +8,7 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,29 +18,34 @@ from depthc.compiler import ops
 from depthc.compiler.program import Program
 from depthc.errors import TrainingError
 from depthc.evaluation.data import Example
-from depthc.evaluation.labels import has_labels, read_labels
 from depthc.evaluation.promise import Reference
 from depthc.evaluation.running import sample_rows
+from depthc.evaluation.scoring import truth_of
+from depthc.evaluation.scoring.labels import has_labels
+from depthc.evaluation.scoring.spans import Entities
 from depthc.fitting.findings import describe_curve
+from depthc.fitting.imitation import imitation_lessons
 from depthc.fitting.learned import Learned
 from depthc.fitting.outcome import Fitted, build_policy, measure
 from depthc.fitting.presets import METHODS, Methods, Preset
 from depthc.fitting.probing import Probe
 from depthc.fitting.recipe import BACKBONE_RATES, Recipe
-from depthc.fitting.split import Split, split_for_training
+from depthc.fitting.split import Item, Split, split_for_training
 from depthc.fitting.subject import Subject, step_flops
 from depthc.fitting.teaching import checked_labels
 from depthc.fitting.training_report import describe_training
 from depthc.passes.cache_attention import CacheAttention
 from depthc.passes.pipeline import finish, place_rules
+from depthc.passes.split_tokens import RouteTokens
 from depthc.policies.curve import Curve, Family, Point
 from depthc.policies.policy import Policy
 from depthc.policies.rules import AnyPath, Exit, Route, Rule, Weights, modules_of
-from depthc.runtime.text import Tokens
+from depthc.runtime.rows import flatten
+from depthc.runtime.tasks import Tagger
 from depthc.sources import weights_fingerprint
 from depthc.training.backbone import make_backbone
 from depthc.training.checkpoint import Checkpoint, Checkpoints
-from depthc.training.learner import Gating, Learner, Rates
+from depthc.training.learner import Gating, Imitator, Learner, Rates
 from depthc.training.lessons import Batch, Lessons, check_varied
 from depthc.training.loop import Trained, run_training
 from depthc.training.objective import Objective
@@ -59,8 +64,6 @@ class Training:
     given: Policy | None  # The user's own rules, in place of a method's.
     checkpoints: Checkpoints
 
-    learner: ClassVar[type[Learner]] = Learner
-
     @classmethod
     def of(
         cls,
@@ -73,7 +76,7 @@ class Training:
     ) -> Training:
         if "window" in settings:
             raise TrainingError("A window is for language models; a classifier reads whole rows.")
-        split = split_for_training(data, holdout, subject.encoder)
+        split = split_for_training(data, holdout, subject)
         return cls(subject, split, Recipe.of(settings), given, checkpoints)
 
     def learn(self) -> Learned:
@@ -89,7 +92,7 @@ class Training:
     def run(self, target: Target) -> Fitted:
         subject, task = self.subject, self.subject.task
         examples, held_out = map(list, zip(*self.split.holdout, strict=True))
-        truth = read_labels(examples, task) if has_labels(examples) else None
+        truth = truth_of(task, examples)
         learned = self.learn()
         policy, point = Policy(*learned.rules), 0
         if learned.sets_thresholds:
@@ -98,8 +101,9 @@ class Training:
 
         outcome = measure(subject, build_policy(subject, policy, target), policy, held_out)
         learned.check_gates(outcome)
-        reference = Reference(task, task.decide(subject.original_logits(held_out)), truth)
-        quality = reference.measure(outcome.answers)
+        original = subject.scoring.answers(held_out, subject.original_readings(held_out))
+        reference = Reference(task, original, truth)
+        quality = reference.measure(outcome.answers) | reference.intervals(outcome.answers)
         findings = describe_training(outcome, quality, learned, self.split)
         if policy.curve is not None:
             probe = Probe(subject, target, held_out)
@@ -108,16 +112,16 @@ class Training:
         return Fitted(outcome.build, policy, findings)
 
     @property
-    def _rows(self) -> list[Tokens]:
-        return [tokens for _, tokens in self.split.fit]
+    def _rows(self) -> list[Any]:
+        return flatten(row for _, row in self.split.fit)
 
     def _preset(self) -> Preset:
         if self.given is None:
             preset = METHODS[self.recipe.method](Methods(self.subject, self.recipe, self._rows))
         elif any(isinstance(rule, AnyPath | Route | Weights) for rule in self.given.rules):
             raise TrainingError(
-                "train takes a policy of Chain, Parallel, Skip, Loop and Exit, and starts from "
-                "the model's own weights. Leave out its AnyPath, Route and Weights rules."
+                "train takes a policy of Chain, Parallel, Skip, Loop, Exit, Merge and Retry, and "
+                "starts from the model's own weights. Leave out its AnyPath, Route and Weights."
             )
         else:
             # Rule by rule, so that a module in two rules becomes two that learn apart.
@@ -126,7 +130,7 @@ class Training:
 
     def _checkpoint(self, preset: Preset) -> Checkpoint:
         rules = preset.rules, weights_fingerprint(*(m for r in preset.rules for m in modules_of(r)))
-        rows = [(tokens.ids, example.label) for example, tokens in self.split.fit]
+        rows = [(row.key, example.label) for example, row in self.split.fit]
         stack = self.subject.captured.origin.stack
         return self.checkpoints.of_run(
             self.subject.source.fingerprint, type(self).__name__, stack, self.recipe, rules, rows
@@ -144,7 +148,7 @@ class Training:
         if recipe.epochs == 0 or (preset.backbone == "frozen" and not has_modules):
             return list(preset.rules), None
         # With drops, any block may be the last, so none is narrowed.
-        program = CacheAttention()(program) if preset.drop_rate else finish(program)
+        program = RouteTokens()(CacheAttention()(program)) if preset.drop_rate else finish(program)
 
         lessons = self._lessons()
         batches = self._batches(lessons, preset.drop_rate)
@@ -156,20 +160,35 @@ class Training:
             _or(recipe.learning_rate, BACKBONE_RATES[preset.backbone]),
             _or(recipe.gate_learning_rate, gate_rate if gated else _HEAD_RATE),
         )
-        learner = self.learner(program, lessons, Objective(subject.task), gating)
+        learner = self._learner(program, lessons, gating)
         trained = run_training(learner, batches, rates, checkpoint)
         shipped = (
             place_rules(backbone.program, Policy(*preset.rules)) if preset.drop_rate else program
         )
         return [*backbone.learned(shipped), *preset.rules], trained
 
-    def _lessons(self) -> Lessons:
-        """The labels, or without them the original's logits."""
+    @property
+    def _imitates(self) -> bool:
+        return not self.subject.answers_rows or self.subject.task.of_parts is not self.subject.task
+
+    def _learner(self, program: Program, lessons: Lessons, gating: Gating | None) -> Learner:
         task = self.subject.task
+        if self._imitates:
+            return Imitator(program, lessons, task, gating)
+        return Learner(program, lessons, Objective(task), gating)
+
+    def _lessons(self) -> Lessons:
+        """Classes, numbers or tags, where the data has them. Otherwise the original's outputs."""
+        task = self.subject.task
+        if self._imitates:
+            lessons = imitation_lessons(self.subject, self._rows)
+            if isinstance(task, Tagger) and has_labels([example for example, _ in self.split.fit]):
+                _follow_tags(Entities(task), self.split.fit, lessons)
+            return lessons
         if (truth := checked_labels(task, self.split.fit)) is not None:
             targets = torch.from_numpy(truth).float()
         else:
-            logits = self.subject.original_logits(self._rows)
+            logits = np.asarray(self.subject.original_readings(self._rows))
             check_varied(task, task.decide(logits), "The model's own answers")
             targets = Objective(task).targets(torch.from_numpy(logits))
         return Lessons(self.subject.encoder, self._rows, targets)
@@ -197,6 +216,10 @@ class Training:
             plan = Target().plan(program)
             # A token pays for its keys whether it takes a turn or not.
             keys = np.array([step.keys_cost for step in plan]) / dense
+            if program.routes_tokens:
+                keys = (
+                    step_flops([replace(step, token_cost=0) for step in plan], self._rows) / dense
+                )
             embedding, *prices, head = step_flops(plan, self._rows) / dense - keys
             outside = embedding + head + keys @ [step.cap for step in plan]
             target = recipe.share
@@ -230,6 +253,17 @@ class Training:
         wanted = self.recipe.share * self.subject.block_count
         nearest = int(np.argmin([abs(probe.mean_blocks(point) - wanted) for point in points]))
         return Curve(points, self.split.data_digest, self.split.held_out_of_data), nearest
+
+
+def _follow_tags(scoring: Entities, items: Sequence[Item], lessons: Lessons) -> None:
+    """Where a word's tag is not the original's, the two trade logits."""
+    scoring.truth([example for example, _ in items])  # This names a row whose tags do not fit.
+    for (example, row), outputs in zip(items, lessons.targets, strict=True):
+        (logits,) = outputs.values()
+        for place, tag in zip(row.places, scoring.tags(example), strict=True):
+            if place is not None:
+                pair = [tag, logits[place].argmax()]
+                logits[place, pair] = logits[place, pair[::-1]]
 
 
 def _or(given: float | None, default: float) -> float:

@@ -7,15 +7,14 @@ import itertools
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from torch import Tensor
 
 from depthc.compiler.program import Program
 from depthc.fitting.budget import Budget
-from depthc.fitting.observe import fitting_device
-from depthc.fitting.split import Row
+from depthc.fitting.products import fitting_device
+from depthc.fitting.split import Item
 from depthc.fitting.subject import Subject, step_flops
 from depthc.fitting.teaching import Teacher
 from depthc.passes.narrow_last_block import NarrowLastBlock
@@ -24,7 +23,7 @@ from depthc.policies.gates import ConstantGate
 from depthc.policies.heads import LearningHead
 from depthc.policies.policy import Policy
 from depthc.policies.rules import Exit, Weights
-from depthc.runtime.text import Tokens
+from depthc.runtime.rows import Row
 from depthc.sources import weights_fingerprint
 from depthc.training.backbone import Backbone, parameter_names
 from depthc.training.checkpoint import Checkpoints
@@ -49,12 +48,21 @@ _LEAST_STEPS = 100
 _STEP_TOKENS = 1500
 
 
-def stage_tokens(subject: Subject, rows: Sequence[Tokens]) -> float:
+def stage_tokens(subject: Subject, rows: Sequence[Row]) -> float:
     """How many tokens of rows like these one stage may put through the whole model."""
     device = fitting_device()
     speed = _MORE_WITH_BF16 if bf16_is_faster(device, subject.width) else 1
     flops = _STAGE_FLOPS * (_MORE_ON_A_GPU if device.type == "cuda" else speed)
     return float(flops / step_flops(subject.dense_plan, rows).sum() * _mean_length(rows))
+
+
+def planned_steps(lessons: Lessons, epochs: int, tokens: float) -> Iterator[list[int]]:
+    """Each step's rows, until either the epochs or the tokens are spent."""
+    rng, count, length = random.Random(0), len(lessons.rows), _mean_length(lessons.rows)
+    rows = min(epochs * count, tokens / length)
+    size = int(np.clip(min(_STEP_TOKENS / length, rows / _LEAST_STEPS), 1, 128))
+    passes = (lessons.epoch(range(count), size, rng) for _ in itertools.count())
+    return itertools.islice(itertools.chain.from_iterable(passes), max(int(rows / size), 1))
 
 
 @dataclass(frozen=True)
@@ -70,9 +78,9 @@ class Tuner:
         cls,
         subject: Subject,
         budget: Budget,
-        rows: Sequence[Row],
+        rows: Sequence[Item],
         truth: np.ndarray | None,
-        answered: dict[Tokens, Tensor],
+        answered: dict[Row, Tensor],
     ) -> Tuner:
         objective = Objective(subject.task, _TEMPERATURE)
         tokens = stage_tokens(subject, [row for _, row in rows])
@@ -83,7 +91,7 @@ class Tuner:
     def train_first_head(self, head: LearningHead) -> None:
         """No block runs, so it can afford every lesson, several times."""
         program = self._with_exits(Backbone(self.subject.captured, ()), {0: head})
-        rows = self._steps(_FIRST_HEAD_EPOCHS, self.tokens / _FIRST_HEAD_COST)
+        rows = planned_steps(self.lessons, _FIRST_HEAD_EPOCHS, self.tokens / _FIRST_HEAD_COST)
         self._run(program, [Batch(step, depth=0) for step in rows], _FIRST_HEAD_RATES, [head])
 
     def train_jointly(
@@ -96,25 +104,13 @@ class Tuner:
         program = self._with_exits(backbone, dict(enumerate(heads, start=1)))
         # Early blocks have the most to learn, so every other step stops half way.
         depths = itertools.cycle([max(self.subject.block_count // 2, 1), None])
-        batches = list(map(Batch, self._steps(_JOINT_EPOCHS, self.tokens), depths))
+        batches = list(map(Batch, planned_steps(self.lessons, _JOINT_EPOCHS, self.tokens), depths))
         self._run(program, batches, _JOINT_RATES, heads)
         return backbone.learned(program), heads
 
     def _with_exits(self, backbone: Backbone, by_depth: dict[int, LearningHead]) -> Program:
         exits = [Exit(depth - 1, head, 0, ConstantGate(0)) for depth, head in by_depth.items()]
         return run_passes(place_rules(backbone.program, Policy(*exits)), [NarrowLastBlock()])
-
-    def _steps(self, epochs: int, tokens: float) -> Iterator[list[int]]:
-        lessons, rng = self.lessons, random.Random(0)
-        count = len(lessons.rows)
-        rows = min(epochs * count, tokens / self._mean_length)
-        size = int(np.clip(min(_STEP_TOKENS / self._mean_length, rows / _LEAST_STEPS), 1, 128))
-        passes = (lessons.epoch(range(count), size, rng) for _ in itertools.count())
-        return itertools.islice(itertools.chain.from_iterable(passes), max(int(rows / size), 1))
-
-    @cached_property
-    def _mean_length(self) -> float:
-        return _mean_length(self.lessons.rows)
 
     def _run(
         self, program: Program, batches: list[Batch], rates: Rates, heads: Sequence[LearningHead]
@@ -128,5 +124,5 @@ class Tuner:
         run_training(Learner(program, lessons, self.objective), batches, rates, checkpoint)
 
 
-def _mean_length(rows: Sequence[Tokens]) -> float:
-    return float(np.mean([len(row.ids) for row in rows]))
+def _mean_length(rows: Sequence[Row]) -> float:
+    return float(np.mean([row.length for row in rows]))

@@ -13,6 +13,7 @@ from depthc.compiler.graphs import op_name, results
 from depthc.compiler.piece import VISITS, Piece
 from depthc.compiler.program import Program
 from depthc.compiler.tracing import trace
+from depthc.passes.placing import check_one_stack
 from depthc.spans import check_length
 
 
@@ -26,7 +27,8 @@ class FollowGivenPath:
     sweeps: int
 
     def __call__(self, program: Program) -> Program:
-        blocks = [op for op in program.body if isinstance(op, ops.Block)]
+        check_one_stack(program, "AnyPath")
+        blocks = program.plain_blocks
         check_length(count := len(blocks) * self.sweeps)
         traced = trace(_FirstVisit(), [torch.zeros(2, count)], [[]])
         first = cut(traced, {traced.inputs[0]: VISITS}, results(traced.graph))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,6 +15,7 @@ from depthc.compiler.graphs import op_name, placeholders, results
 from depthc.compiler.piece import HIDDEN, Piece
 from depthc.compiler.program import Program
 from depthc.errors import CaptureError, summary_of
+from depthc.passes.placing import with_blocks
 from depthc.runtime.signature import Signature
 
 
@@ -38,7 +38,7 @@ class CacheAttention:
             opened = open_block(block.piece, window_of)
             return block if opened is None else CachedBlock(block, opened)
 
-        body = [_with_blocks(op, cached) for op in program.body]
+        body = [with_blocks(op, cached) for op in program.body]
         if program.head.piece.input_names != [HIDDEN]:
             raise CaptureError("its head reads more than the last block's output")
         pieces = [piece for op in body for piece in op.modules() if isinstance(piece, Piece)]
@@ -70,14 +70,6 @@ def final_signature(program: Program) -> Signature:
     if not program.origin.generates:
         return signature
     return replace(signature, inputs=signature.inputs[:2], positional=signature.positional[:2])
-
-
-def _with_blocks(op: ops.Op, change: Callable[[ops.Block], ops.Block]) -> ops.Op:
-    if isinstance(op, ops.Block):
-        return change(op)
-    if isinstance(op, ops.Parallel | ops.SpanControl):
-        return op.with_span([change(block) for block in op.body])
-    return op
 
 
 def _token_embed(program: Program, read: list[str]) -> TokenEmbed:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from depthc.compiler import ops
 from depthc.compiler.program import Program
+from depthc.errors import PolicyError
 from depthc.passes.placing import check_in_range
 
 
@@ -17,5 +18,17 @@ class Rearrange:
 
     def __call__(self, program: Program) -> Program:
         check_in_range(program, self.blocks)
-        by_index = {op.index: op for op in program.body if isinstance(op, ops.Block)}
-        return program.with_body([by_index[index] for index in self.blocks])
+        blocks, bridges = program.plain_blocks, program.bridges
+        body: list[ops.Op] = []
+        floor = 0
+        for index in self.blocks:
+            while bridges and bridges[0].first <= index:
+                floor = bridges[0].first
+                body.append(bridges.pop(0))
+            if index < floor:
+                raise PolicyError(
+                    f"Block {index} comes after block {floor} or a later one, which is in the next "
+                    f"stack. A chain takes the stacks in their order: {program.origin.stack}."
+                )
+            body.append(blocks[index])
+        return program.with_body([*body, *bridges])

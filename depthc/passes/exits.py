@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from depthc.compiler import ops
 from depthc.compiler.modules import answer_reader, stream_reader
 from depthc.compiler.program import Program
 from depthc.errors import PolicyError
-from depthc.passes.placing import check_in_range
+from depthc.passes.placing import check_has_tokens, check_in_range
 from depthc.policies import rules
 from depthc.runtime.plan import ATTENTION
 
@@ -42,14 +43,16 @@ class InsertExits:
 
 
 def _exit_op(program: Program, rule: rules.Exit) -> ops.Op:
-    if (rule.head is None) != program.origin.generates:
+    if rule.head is not None and program.origin.generates:
         raise PolicyError(
             "A language model's own head answers at its exits, so give them head=None and a gate "
-            "that reads the stream. Any other model's exits need a head."
+            "that reads the stream."
         )
+    if rule.per_token:
+        check_has_tokens(program, rule.after)
+    read = functools.partial(stream_reader, program, rule.after, per_token=rule.per_token)
     if rule.head is None:
-        gate = stream_reader(program, rule.gate, scores=True, per_token=True)
-        return ops.Leave(gate, rule.threshold)
-    head = stream_reader(program, rule.head)
+        return ops.Leave(read(rule.gate, scores=True), rule.threshold)
+    head = read(rule.head)
     gate = answer_reader(head, rule.gate, rule.history)
-    return ops.Exit(head, gate, rule.threshold, rule.history)
+    return ops.Exit(head, gate, rule.threshold, rule.history, rule.per_token)

@@ -40,9 +40,9 @@ class FoldConstantGates:
                 body += op.body * turns
                 check_length(sum(len(step.blocks) for step in body))
             elif isinstance(op, ops.Exit) and (leaves := _constant_exit(op)) is not None:
-                if leaves:
+                if leaves and not op.per_token:
                     return Program(program.origin, program.embed, body, ops.Head(op.head))
-                body += [op] if remembered else []
+                body += [op] if remembered or leaves else []
             elif isinstance(op, ops.Leave) and (leaves := _constant_exit(op)) is not None:
                 if leaves:
                     break

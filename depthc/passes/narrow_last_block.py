@@ -11,17 +11,17 @@ from dataclasses import dataclass
 from torch import fx
 
 from depthc.compiler import ops
-from depthc.compiler.graphs import aten, dims, emit, op_name, results
+from depthc.compiler.graphs import aten, dims, emit, results
 from depthc.compiler.piece import HIDDEN, Piece
 from depthc.compiler.program import Program
-from depthc.compiler.tokenwise import holds_tokens, tokenwise_nodes
+from depthc.compiler.tokenwise import holds_tokens, position_read, tokenwise_tail
 
 
 @dataclass(frozen=True)
 class NarrowLastBlock:
     def __call__(self, program: Program) -> Program:
-        position = _position_read(program.head.piece)
-        if position is None or not program.body:
+        position = position_read(program.head.piece)
+        if position is None or not program.body or program.routes_tokens:
             return program
         *body, last = program.body
         if isinstance(last, ops.Block):
@@ -31,31 +31,11 @@ class NarrowLastBlock:
         return program.with_body([*body, last])
 
 
-def _position_read(head: Piece) -> int | None:
-    """The one position of the stream on which the head's result depends, if there is one."""
-    stream = head.stream
-    if stream.target != HIDDEN or len(dims(stream)) != 3:
-        return None
-    tokenwise = tokenwise_nodes(head.graph, dims(stream))
-    reached, positions = {stream}, set()
-    for node in head.graph.nodes:
-        if reached.isdisjoint(node.all_input_nodes) or op_name(node) == "sym_size":
-            continue
-        if node in tokenwise:
-            reached.add(node)
-        elif op_name(node) == "select" and node.args[1] in (1, -2):
-            positions.add(node.args[2])
-        else:
-            return None
-    position = positions.pop() if len(positions) == 1 else None
-    return position if isinstance(position, int) else None
-
-
 def _narrow(block: ops.Block, position: int) -> ops.Block:
     graph = block.piece.copy_graph()
     (result,) = results(graph)
     stream = dims(result)
-    tail = _tokenwise_tail(graph, stream)
+    tail = tokenwise_tail(graph, stream)
     if result not in tail:
         return block
 
@@ -78,13 +58,3 @@ def _narrow(block: ops.Block, position: int) -> ops.Block:
     graph.output_node().args = ((spread,),)
     graph.eliminate_dead_code()
     return ops.Block(block.index, Piece(block.piece, graph), position, block.part)
-
-
-def _tokenwise_tail(graph: fx.Graph, stream: tuple[object, ...]) -> set[fx.Node]:
-    """The tokenwise nodes that reach the result through tokenwise nodes alone."""
-    tokenwise = tokenwise_nodes(graph, stream)
-    tail = {graph.output_node()}
-    for node in reversed(graph.nodes):
-        if node in tokenwise and tail.issuperset(node.users):
-            tail.add(node)
-    return tail - {graph.output_node()}

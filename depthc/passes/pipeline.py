@@ -13,12 +13,26 @@ from depthc.passes.chain import Rearrange
 from depthc.passes.exits import InsertExits
 from depthc.passes.fold_gates import FoldConstantGates
 from depthc.passes.gating import GateSpan
+from depthc.passes.merge_tokens import MergeTokens
 from depthc.passes.narrow_last_block import NarrowLastBlock
 from depthc.passes.parallel import MakeParallel
+from depthc.passes.retry import AddRetry
 from depthc.passes.split_block import SplitBlock
+from depthc.passes.split_tokens import RouteTokens
 from depthc.passes.weights import ReplaceWeights
 from depthc.policies.policy import Policy
-from depthc.policies.rules import AnyPath, Chain, Exit, Loop, Parallel, Route, Skip, Weights
+from depthc.policies.rules import (
+    AnyPath,
+    Chain,
+    Exit,
+    Loop,
+    Merge,
+    Parallel,
+    Retry,
+    Route,
+    Skip,
+    Weights,
+)
 
 Pass = Callable[[Program], Program]
 
@@ -30,20 +44,24 @@ def apply_policy(program: Program, policy: Policy) -> Program:
 
 def finish(program: Program) -> Program:
     """The passes that come last, for training as for a backend."""
-    return run_passes(program, [NarrowLastBlock(), CacheAttention()])
+    return run_passes(program, [NarrowLastBlock(), CacheAttention(), RouteTokens()])
 
 
 def place_rules(program: Program, policy: Policy) -> Program:
     """Each rule becomes an op, and none is simplified away: the form that training runs."""
     rules = policy.rules
+    program = run_passes(
+        program, (ReplaceWeights(r.tensors) for r in rules if isinstance(r, Weights))
+    )
     placing: list[Pass] = [
-        *(ReplaceWeights(rule.tensors) for rule in rules if isinstance(rule, Weights)),
         *(Rearrange(rule.blocks) for rule in rules if isinstance(rule, Chain)),
         *(FollowGivenPath(1 + rule.returns) for rule in rules if isinstance(rule, AnyPath)),
         *(MakeParallel(rule.blocks) for rule in rules if isinstance(rule, Parallel)),
         *(SplitBlock(rule.blocks[0]) for rule in rules if isinstance(rule, Skip) and rule.part),
         *(GateSpan(rule) for rule in rules if isinstance(rule, Skip | Loop | Route)),
+        *(MergeTokens(rule) for rule in rules if isinstance(rule, Merge)),
         InsertExits([rule for rule in rules if isinstance(rule, Exit)]),
+        *(AddRetry(rule, program.plain_blocks) for rule in rules if isinstance(rule, Retry)),
     ]
     try:
         return run_passes(program, placing)

@@ -13,5 +13,7 @@ class WatchExits:
     """No row leaves. As rows are independent, one run then settles the result of any thresholds."""
 
     def __call__(self, program: Program) -> Program:
+        if program.routes_tokens:
+            return program
         body = [ops.Watch(op.head) if isinstance(op, ops.Exit) else op for op in program.body]
         return program.with_body(body)

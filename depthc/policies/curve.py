@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from depthc.policies.rules import Exit, Rule
+from depthc.policies.rules import Exit, Retry, Rule
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,7 +14,7 @@ class Family:
     """Policies that differ in their exits' thresholds alone."""
 
     fixed: Sequence[Rule]
-    exits: Sequence[Exit]
+    exits: Sequence[Exit | Retry]
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Point:
     @property
     def rules(self) -> list[Rule]:
         pairs = zip(self.family.exits, self.thresholds, strict=True)
-        exits = [Exit(e.after, e.head, t, e.gate, e.history) for e, t in pairs if t != math.inf]
+        exits = [replace(e, threshold=t) for e, t in pairs if t != math.inf]
         return [*self.family.fixed, *exits]
 
 

@@ -19,12 +19,12 @@ from torch import nn
 from depthc.errors import DepthcError, PolicyError, summary_of
 from depthc.policies import gates
 from depthc.policies.curve import Curve, Family, Point
-from depthc.policies.heads import TokenHead
+from depthc.policies.heads import Tagging, TokenHead
 from depthc.policies.routers import WindowRouter
 from depthc.policies.rules import Rule, Weights
 from depthc.runtime.manifest import POLICY_FILE
 
-FORMAT = 4
+FORMAT = 5
 
 _KEY = "depthc_policy"
 _RULES = {rule.__name__: rule for rule in typing.get_args(Rule)}
@@ -32,6 +32,7 @@ _BUILT_IN: dict[str, type[nn.Module]] = {
     module.__name__: module
     for module in (
         *(gates.PooledLinear, gates.SemanticGate, gates.ConstantGate, TokenHead, WindowRouter),
+        *(Tagging, gates.Unlikely),
         *(gates.Margin, gates.LabelMargin, gates.DistanceFrom, gates.Certainty, gates.Patience),
     )
 }

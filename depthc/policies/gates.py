@@ -135,6 +135,13 @@ class DistanceFrom(BuiltIn):
         return (answers - self.settings["centre"]).abs().amin(dim=-1)
 
 
+class Unlikely(BuiltIn):
+    """A token's gate, where the answer is a span: how low both of its logits are."""
+
+    def forward(self, start: Tensor, end: Tensor) -> Tensor:
+        return -torch.cat([start, end], dim=1).amax(dim=1)
+
+
 class Certainty(BuiltIn):
     """An exit's gate: minus the entropy of the answer, in nats."""
 

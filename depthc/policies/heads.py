@@ -1,4 +1,4 @@
-"""The exit head that Budget fits."""
+"""The exit heads that Budget fits."""
 
 from __future__ import annotations
 
@@ -92,6 +92,23 @@ class LearningHead(TokenHead):
         head.narrow.bias.sub_(head.narrow.weight @ self.centre)
         head.rescale(float(self.scale), self.shift)
         return head.eval()
+
+
+class Tagging(BuiltIn):
+    """A head for single tokens, with one narrow layer. With `apart`, each output is a tensor."""
+
+    def __init__(self, width: int, outputs: int, inner: int = 128, apart: bool = False) -> None:
+        super().__init__(width=width, outputs=outputs, inner=inner, apart=apart)
+        self.narrow = nn.Linear(width, inner)
+        self.answer = nn.Linear(inner, outputs)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        normed = functional.layer_norm(hidden, hidden.shape[-1:])
+        return self.answer(functional.gelu(self.narrow(normed)))
+
+    def forward(self, hidden: Tensor) -> Tensor | tuple[Tensor, ...]:
+        logits = self.logits(hidden)
+        return logits.unbind(-1) if self.settings["apart"] else logits
 
 
 def _nearest_likeness(hidden: Tensor, real: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import nn
 from depthc.errors import PolicyError
 from depthc.policies.curve import Curve
 from depthc.policies.file import read_policy, write_policy
-from depthc.policies.rules import AnyPath, Chain, Rule, Weights
+from depthc.policies.rules import AnyPath, Chain, Retry, Rule, Weights
 
 
 class Policy:
@@ -25,11 +25,13 @@ class Policy:
             if not isinstance(rule, Rule):
                 raise PolicyError(
                     f"Found {type(rule).__name__} where a policy was expected: a Chain, "
-                    "AnyPath, Parallel, Skip, Loop, Route, Exit or Weights, a Policy of those, or "
-                    "a Budget."
+                    "AnyPath, Parallel, Skip, Loop, Route, Exit, Merge, Retry or Weights, a "
+                    "Policy of those, or a Budget."
                 )
         if sum(isinstance(rule, Chain) for rule in rules) > 1:
             raise PolicyError("A policy takes one Chain; join them into one.")
+        if sum(isinstance(rule, Retry) for rule in rules) > 1:
+            raise PolicyError("A policy takes one Retry: the second pass has every block already.")
         placed = [rule for rule in rules if not isinstance(rule, Weights)]
         if len(placed) > 1 and any(isinstance(rule, AnyPath) for rule in placed):
             raise PolicyError("With AnyPath the caller chooses the blocks; no other rule may.")

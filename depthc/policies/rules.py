@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
+import numbers
 import operator
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -18,6 +20,7 @@ from depthc.spans import MAX_CHAIN_LENGTH, check_length, format_blocks, parse_bl
 
 Span = str | int | Iterable[int]
 
+LEAST_KEPT = 0.01
 EMBEDDING = -1  # As the block that an exit follows.
 
 
@@ -60,19 +63,27 @@ class Skip:
 
     With a `part`, "attention" or "feed_forward", the gate sits on that half of one block.
 
-    In a language model the prompt fixes the route, or with `per_token` each token takes its own.
-    Loop and Route are alike in this.
+    With `per_token` the gate sees each token as a row, and each takes its own route. Those that
+    pass by stay visible to the others. Without it, a language model's prompt fixes the route.
+    With `keep`, that share of a row's tokens runs the span: those that score highest.
     """
 
     blocks: list[int]
     gate: nn.Module
     part: str | None
     per_token: bool
+    keep: float | None
 
     def __init__(
-        self, blocks: Span, gate: nn.Module, part: str | None = None, per_token: bool = False
+        self,
+        blocks: Span,
+        gate: nn.Module,
+        part: str | None = None,
+        per_token: bool = False,
+        keep: float | None = None,
     ) -> None:
-        self.per_token = bool(per_token)
+        self.per_token = bool(per_token) or keep is not None
+        self.keep = None if keep is None else _kept(keep)
         self.blocks, self.gate, self.part = _blocks(blocks), _module(gate, "gate"), part
         if part is not None and (part not in PARTS or len(self.blocks) != 1):
             raise PolicyError(
@@ -83,15 +94,27 @@ class Skip:
 
 @dataclass(init=False)
 class Loop:
-    """The span runs, and again while `gate(hidden, mask)` is above zero: `cap` turns at most."""
+    """The span runs, and again while `gate(hidden, mask)` is above zero: `cap` turns at most.
+
+    `per_token` is as for a Skip. With `keep`, that share of each turn's tokens takes the next.
+    """
 
     blocks: list[int]
     gate: nn.Module
     cap: int
     per_token: bool
+    keep: float | None
 
-    def __init__(self, blocks: Span, gate: nn.Module, cap: int, per_token: bool = False) -> None:
-        self.per_token = bool(per_token)
+    def __init__(
+        self,
+        blocks: Span,
+        gate: nn.Module,
+        cap: int,
+        per_token: bool = False,
+        keep: float | None = None,
+    ) -> None:
+        self.per_token = bool(per_token) or keep is not None
+        self.keep = None if keep is None else _kept(keep)
         self.blocks, self.gate = _blocks(blocks), _module(gate, "gate")
         self.cap = _whole(cap, "A loop's cap")
 
@@ -116,8 +139,9 @@ class Exit:
     The default gate is the lead of the best class over the second. `after=-1` is before block 0.
     With a `history`, the gate gets that many earlier exits' answers too, latest first.
 
-    In a language model `head` is None. Tokens with `gate(hidden, mask) > threshold` leave, and
-    the model's own head answers for them.
+    With `per_token` each token is a row to both, and one that leaves stays visible to the others.
+    With no `head`, tokens with `gate(hidden, mask) > threshold` leave, and the model's own head
+    reads them as they are then. A language model's exits are all of that kind.
     """
 
     after: int
@@ -125,6 +149,7 @@ class Exit:
     threshold: float
     gate: nn.Module
     history: int
+    per_token: bool
 
     def __init__(
         self,
@@ -133,7 +158,9 @@ class Exit:
         threshold: float,
         gate: nn.Module | None = None,
         history: int = 0,
+        per_token: bool = False,
     ) -> None:
+        self.per_token = bool(per_token) or head is None
         self.after = EMBEDDING if after == EMBEDDING else _whole(after, "A block")
         self.head = None if head is None else _module(head, "head")
         self.history = _whole(history, "An exit's history")
@@ -141,12 +168,46 @@ class Exit:
             raise PolicyError("An exit with no head needs a gate, and can have no history.")
         check_length(self.history)
         self.gate = Margin() if gate is None else _module(gate, "gate")
-        try:
-            self.threshold = float(threshold)
-        except (TypeError, ValueError, OverflowError):
-            self.threshold = math.nan
-        if math.isnan(self.threshold):
-            raise PolicyError(f"An exit's threshold must be a number; found {threshold!r}.")
+        self.threshold = _threshold(threshold)
+
+
+@dataclass(init=False)
+class Merge:
+    """Similar tokens share one trip through the span, and each gets its group's result.
+
+    `keep` is the share of a row's tokens that is left in the last block, reached in equal steps.
+    Or it is a list, with the share for each block. A row's first token always stays apart.
+    """
+
+    blocks: list[int]
+    keep: list[float]
+
+    def __init__(self, blocks: Span, keep: float | Iterable[float]) -> None:
+        self.blocks, count = (found := _blocks(blocks)), len(found)
+        if isinstance(keep, Iterable):
+            self.keep = list(map(_kept, itertools.islice(keep, count + 1)))
+        else:
+            self.keep = [_kept(keep) ** (step / count) for step in range(1, count + 1)]
+        if len(self.keep) != count or self.keep != sorted(self.keep, reverse=True):
+            raise PolicyError(
+                f"A Merge of {count} blocks keeps one share, or {count} that never rise; found "
+                f"{self.keep}."
+            )
+
+
+@dataclass(init=False)
+class Retry:
+    """The other rules make a cheap pass. Rows that it leaves unsure start again, with every block.
+
+    A row is sure if `gate(answer) > threshold`. The default gate is as for an Exit.
+    """
+
+    threshold: float
+    gate: nn.Module
+
+    def __init__(self, threshold: float, gate: nn.Module | None = None) -> None:
+        self.threshold = _threshold(threshold)
+        self.gate = Margin() if gate is None else _module(gate, "gate")
 
 
 @dataclass(init=False, repr=False, eq=False)
@@ -165,7 +226,7 @@ class Weights:
         return f"Weights({len(self.tensors)} tensors)"
 
 
-Rule = Chain | AnyPath | Parallel | Skip | Loop | Route | Exit | Weights
+Rule = Chain | AnyPath | Parallel | Skip | Loop | Route | Exit | Merge | Retry | Weights
 
 
 def modules_of(rule: Rule) -> list[nn.Module]:
@@ -197,3 +258,16 @@ def _module(module: Any, role: str) -> nn.Module:
     if not isinstance(module, nn.Module):
         raise PolicyError(f"The {role} must be an nn.Module; found {type(module).__name__}.")
     return module
+
+
+def _kept(share: Any) -> float:
+    if not isinstance(share, numbers.Real) or not LEAST_KEPT <= float(share) <= 1:
+        raise PolicyError(f"keep must be a share from {LEAST_KEPT} to 1; found {share!r}.")
+    return float(share)
+
+
+def _threshold(given: Any) -> float:
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        if not math.isnan(float(given)):
+            return float(given)
+    raise PolicyError(f"A threshold must be a number; found {given!r}.")

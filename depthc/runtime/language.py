@@ -74,10 +74,10 @@ class LanguageModel(CompiledModel):
         return Output(sequences=sequences, paths=paths, flops=flops, logits=tuple(logits) or None)
 
     def predict(
-        self, texts: Sequence[Any], batch_size: int = 32, *, path: Any = None, **options: Any
+        self, inputs: Sequence[Any], batch_size: int = 32, *, path: Any = None, **options: Any
     ) -> list[dict[str, Any]]:
         """For each text or chat: "text" and "stop", and the "tokens" with "paths" and "flops"."""
-        rows = [self.encode(prompt) for prompt in ([texts] if isinstance(texts, str) else texts)]
+        rows = [self.encode(prompt) for prompt in ([inputs] if isinstance(inputs, str) else inputs)]
         chosen = self.options(options)
         answers: dict[int, dict[str, Any]] = {}
         self._on(path, per_row=False)
@@ -135,7 +135,8 @@ class LanguageModel(CompiledModel):
             paths, flops = follow_tokens(self.manifest.plan, own, 1, real.sum())
             by_row.append(paths)
             totals.append(sum(flops) + head * (results["logits"].shape[1] - len(paths)))
-        return TokenTrace([paths[-1] if paths else [] for paths in by_row], totals, outputs, by_row)
+        last, depths = [(paths or [[]])[-1] for paths in by_row], [[*map(len, p)] for p in by_row]
+        return TokenTrace(last, totals, outputs, depths, by_row)
 
     def options(self, given: Mapping[str, Any], config: Any = None) -> Options:
         own = {} if config is None else config.to_diff_dict()

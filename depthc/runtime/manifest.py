@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from depthc.errors import ArtifactError, summary_of
-from depthc.runtime.classifier import Classifier
 from depthc.runtime.plan import Step
 from depthc.runtime.signature import Signature
 
-FORMAT = 4
+FORMAT = 5
 
 MANIFEST_FILE = "manifest.json"
 MODEL_FILE = "model.onnx"
@@ -53,6 +52,22 @@ class TextSettings:
 
 
 @dataclass(frozen=True)
+class ImageSettings:
+    """Sizes are a width and a height."""
+
+    size: list[int] | None  # None keeps the image's shape, with these two limits on its sides.
+    shortest: int
+    longest: int | None
+    resample: int  # Pillow's number for the filter.
+    crop: list[int] | None
+    rescale: float
+    mean: list[float]
+    std: list[float]
+    blue_first: bool
+    tokens: int  # In the model's stream, for an image of the example's size.
+
+
+@dataclass(frozen=True)
 class Language:
     """What a model that generates needs besides its graph."""
 
@@ -71,9 +86,9 @@ class Manifest:
     signature: Signature
     plan: list[Step]
     program: str  # The printed IR.
-    classifier: Classifier | None = None
-    regression: bool = False  # Whether the model answers with one number.
+    task: dict[str, Any] | None = None  # The "kind" of one of runtime.tasks, and its fields.
     text: TextSettings | None = None
+    image: ImageSettings | None = None
     language: Language | None = None
     question: Question | None = None
     sweeps: int | None = None  # Where the path is an input, how many rising runs it may have.
@@ -110,7 +125,7 @@ class Manifest:
                 )
             if content.pop("checksum") != _content_checksum(content):
                 raise ValueError("its checksum does not match")
-            return cls._from_json(content)
+            return cls._from_json(content if version >= 5 else _with_task(content))
         except ArtifactError:
             raise
         except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
@@ -131,12 +146,21 @@ class Manifest:
             "signature": Signature.from_json(content["signature"]),
             "plan": [Step.from_json(step) for step in content["plan"]],
             "text": content["text"] and TextSettings(**content["text"]),
-            "classifier": content["classifier"] and Classifier(**content["classifier"]),
+            "image": content.get("image") and ImageSettings(**content["image"]),
             "language": content.get("language") and Language(**content["language"]),
             "question": content.get("question") and Question(**content["question"]),
             "files": dict(content["files"]),
         }
         return cls(**{**content, **parts})
+
+
+def _with_task(content: dict[str, Any]) -> dict[str, Any]:
+    """Formats 1 to 4 knew two tasks, each under a key of its own."""
+    classifier, regression = content.pop("classifier"), content.pop("regression", False)
+    task = (
+        {"kind": "Regressor"} if regression else classifier and {"kind": "Classifier", **classifier}
+    )
+    return {**content, "task": task}
 
 
 def _content_checksum(content: dict[str, Any]) -> int:

@@ -15,11 +15,14 @@ import numpy as np
 from depthc.errors import InputError
 from depthc.runtime.engine import Engine
 from depthc.runtime.folders import copy_artifact, replacing
+from depthc.runtime.images import ImageEncoder
 from depthc.runtime.manifest import REPORT_FILE, TOKENIZER_FILE, Manifest
 from depthc.runtime.paths import OnPath, read_paths
-from depthc.runtime.plan import follow
+from depthc.runtime.plan import follow, follow_grid
+from depthc.runtime.rows import flatten, regroup
 from depthc.runtime.signature import ROUTE_OUTPUT
-from depthc.runtime.text import Text, TextEncoder
+from depthc.runtime.tasks import TASKS, Task
+from depthc.runtime.text import TextEncoder
 
 
 class Output(Dict[str, Any]):
@@ -41,6 +44,7 @@ class Trace:
     paths: list[list[int]]  # For each row, the blocks that ran, in order.
     flops: list[int]  # For each row, gates and heads included.
     outputs: Output
+    depths: list[list[int]] | None  # Where gates decide for tokens: the blocks that each took.
 
 
 class CompiledModel:
@@ -83,19 +87,30 @@ class CompiledModel:
         )
 
     def predict(
-        self, texts: Sequence[Text], batch_size: int = 32, *, path: Any = None
+        self, inputs: Sequence[Any], batch_size: int = 32, *, path: Any = None
     ) -> list[dict[str, Any]]:
-        """For each text or pair of texts, its "label", "score" and "path"."""
-        rows = self.encoder.encode([texts] if isinstance(texts, str) else texts)
-        answers: dict[int, dict[str, Any]] = {}
-        self._on(path, per_row=False)
-        for batch in self.encoder.batches(rows, batch_size):
-            trace = self.trace(**self.encoder.feed([rows[index] for index in batch]), path=path)
+        """For each text, pair or image: its task's answer, such as "label", and its "path"."""
+        inputs = list(inputs) if _is_several(inputs) else [inputs]
+        if not inputs:
+            return []
+        task, engine = self.task.suited(inputs[0]), self._on(path, per_row=False)
+        rows = task.encode(self.encoder, inputs)
+        parts, found = flatten(rows), {}
+        for batch in self.encoder.batches(parts, batch_size):
+            feed = self.encoder.feed([parts[index] for index in batch])
+            results = engine.run(feed)
+            trace = self._trace(feed, results, Output())
             for place, index in enumerate(batch):
-                answer = self._describe(trace.outputs, place, len(rows[index].ids))
-                cut = {"truncated": True} if rows[index].truncated else {}
-                answers[index] = {**answer, "path": trace.paths[place], **cut}
-        return [answers[index] for index in range(len(rows))]
+                outputs = self.manifest.signature.of_row(results, place, parts[index].length)
+                deep = trace.depths and trace.depths[place]
+                found[index] = task.read(outputs, parts[index]), trace.paths[place], deep
+        answers = []
+        for row, own in zip(rows, regroup(rows, map(found.get, range(len(parts))))):
+            readings, paths, depths = zip(*own)
+            more = {"depths": depths[0] if len(own) == 1 else None, "truncated": row.truncated}
+            answer = {**task.describe(readings), "path": max(paths, key=len)}
+            answers.append({**answer, **{name: item for name, item in more.items() if item}})
+        return answers
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the artifact, in one step. Only another artifact is ever replaced."""
@@ -103,14 +118,22 @@ class CompiledModel:
             self._write(staged)
 
     @functools.cached_property
-    def encoder(self) -> TextEncoder:
+    def encoder(self) -> Any:
+        """A TextEncoder or an ImageEncoder."""
+        if self.manifest.image is not None:
+            return ImageEncoder(self.manifest.image, self.manifest.signature)
         if self.manifest.text is None:
             raise InputError(
-                "This model was compiled without a tokenizer, so it takes tensors only. To give "
-                "it text, compile a text model with processor=tokenizer."
+                "This model was compiled without a tokenizer or an image processor, so it takes "
+                "tensors only. To give it text or images, compile it with processor=."
             )
         tokenizer = (self.folder / TOKENIZER_FILE).read_text(encoding="utf-8")
         return TextEncoder(tokenizer, self.manifest.text, self.manifest.signature)
+
+    @functools.cached_property
+    def task(self) -> Task:
+        fields = dict(self.manifest.task or {})
+        return TASKS[fields.pop("kind")](**fields) if fields else Task()
 
     def _on(self, path: Any, per_row: bool = True) -> Any:
         """The engine, for the caller's path if there is one."""
@@ -123,8 +146,13 @@ class CompiledModel:
 
     def _trace(self, feed: Mapping[str, Any], results: Mapping[str, Any], outputs: Output) -> Trace:
         tokens, positions = self.manifest.signature.lengths(feed)
-        paths, flops = follow(self.manifest.plan, results.get(ROUTE_OUTPUT), tokens, positions)
-        return Trace(paths, flops, outputs)
+        plan, route = self.manifest.plan, results.get(ROUTE_OUTPUT)
+        if route is None or route.ndim == 2:
+            return Trace(*follow(plan, route, tokens, positions), outputs, None)
+        real = self.manifest.signature.real(feed)
+        real = np.ones(route.shape[:2], bool) if real is None else real
+        paths, flops, depths = follow_grid(plan, route, real, positions)
+        return Trace(paths, flops, outputs, [row[own].tolist() for row, own in zip(depths, real)])
 
     def _by_name(self, args: Sequence[Any], inputs: dict[str, Any]) -> dict[str, Any]:
         names = self.manifest.signature.positional[: len(args)]
@@ -136,14 +164,10 @@ class CompiledModel:
         convert = converter(inputs.values())
         return Output((name, convert(results[name])) for name in self.manifest.signature.outputs)
 
-    def _describe(self, outputs: Output, place: int, length: int) -> dict[str, Any]:
-        if self.manifest.classifier is not None:
-            return self.manifest.classifier.describe(outputs[0][place])
-        per_token = self.manifest.signature.per_token_outputs
-        return {
-            name: (array[place, :length] if name in per_token else array[place]).tolist()
-            for name, array in outputs.items()
-        }
+
+def _is_several(inputs: Any) -> bool:
+    is_one_image = getattr(inputs, "ndim", 0) in (2, 3) and inputs.dtype == np.uint8
+    return isinstance(inputs, Iterable) and not (isinstance(inputs, (str, bytes)) or is_one_image)
 
 
 def converter(given: Iterable[Any]) -> Callable[[np.ndarray], Any]:

@@ -10,6 +10,7 @@ import numpy as np
 ATTENTION, FEED_FORWARD = PARTS = ("attention", "feed_forward")
 
 _SPAN_CONTROLS = ("skip", "loop", "route")
+_EXITS = ("exit", "leave")
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,9 @@ class Step:
     part: str | None = None  # One of PARTS, for a step that runs half a block.
     keys_cost: int = 0  # In a language model: of the keys that a token leaves for a turn it skips.
     cap: int = 1  # The most turns.
+    # Where a model without a cache routes its tokens: what each pays for a turn and a decision.
+    token_cost: int = 0
+    token_gate_cost: int = 0
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Step:
@@ -49,6 +53,30 @@ def follow_tokens(
 ) -> tuple[list[list[int]], list[int]]:
     """For a language model's consecutive tokens, of which the first attends to `first`."""
     return follow(plan, route, np.ones(count, np.int64), first + np.arange(count))
+
+
+def follow_grid(
+    plan: Sequence[Step], route: np.ndarray, real: np.ndarray, positions: Any
+) -> tuple[list[list[int]], list[int], np.ndarray]:
+    """From a route for each token: each row's path and FLOPs, and how deep each token went.
+
+    A block is on a row's path if any of its tokens took it.
+    """
+    columns, by_row = iter(np.moveaxis(route, 2, 0)), []
+    running = real.astype(np.int64)
+    flops, depths = np.zeros_like(running), np.zeros_like(running)
+    for step in plan:
+        turns = next(columns) if step.op in _SPAN_CONTROLS else running
+        decisions = turns if step.op == "loop" else running
+        flops += turns * step.token_cost + decisions * step.token_gate_cost
+        depths += turns * len(step.blocks) * (step.part != ATTENTION)
+        if step.op in _SPAN_CONTROLS:
+            by_row.append(turns.max(1))
+        elif step.op in _EXITS:
+            before, running = running.max(1), running - next(columns)
+            by_row.append(before - running.max(1))
+    paths, shared = follow(plan, np.stack(by_row, 1), real.sum(1), positions)
+    return paths, (flops.sum(1) + shared).tolist(), depths
 
 
 def follow(
@@ -75,7 +103,7 @@ def follow(
         attended = {step.blocks[0]: turns} if step.part == ATTENTION else {}
         for path, count in zip(paths, (turns * (1 - listed)).tolist()):
             path.extend(step.blocks * count)
-        if step.op in ("exit", "leave"):
+        if step.op in _EXITS:
             left = next(columns)
             running, waiting = running - left, waiting + left * (step.op == "leave")
     return paths, flops.tolist()

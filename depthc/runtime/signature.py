@@ -78,8 +78,9 @@ class Signature:
                 feed[spec.name] = as_array(spec, extra.pop(spec.name))
                 _check_shape(spec, feed[spec.name].shape, sizes)
             elif spec.fill is not None and feed:
-                tokens = next(iter(feed.values())).shape[:2]
-                feed[spec.name] = np.full(tokens, spec.fill, spec.dtype)
+                rows, *sizes_given = next(iter(feed.values())).shape  # Of tokens, or of pixels.
+                own = sizes_given[:1] if len(spec.axes) == 1 else sizes_given[-2:]
+                feed[spec.name] = np.full((rows, *own), spec.fill, spec.dtype)
             else:
                 raise InputError(f"The input {spec.name!r} is missing; {self._takes()}.")
         for name, item in extra.items():
@@ -95,6 +96,18 @@ class Signature:
         if self.padding is None:
             return np.full(len(feed[self.inputs[0].name]), length), length
         return (feed[self.padding.input] != self.padding.value).sum(1), length
+
+    def real(self, feed: Mapping[str, np.ndarray]) -> np.ndarray | None:
+        """True on the tokens that are not padding. None for a model that has none."""
+        return feed[self.padding.input] != self.padding.value if self.padding else None
+
+    def of_row(self, results: Mapping[str, Any], place: int, length: int) -> dict[str, np.ndarray]:
+        """The model's outputs for one row of a batch that is padded on the right."""
+        ends = dict.fromkeys(self.per_token_outputs, length)
+        return {
+            n: results[n][place, : ends[n]] if n in ends else results[n][place]
+            for n in self.outputs
+        }
 
     def _takes(self) -> str:
         return "the model was compiled to take " + ", ".join(spec.name for spec in self.inputs)

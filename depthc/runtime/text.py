@@ -11,20 +11,20 @@ import numpy as np
 
 from depthc.errors import InputError
 from depthc.runtime.manifest import TextSettings
+from depthc.runtime.rows import Encoder, Row
 from depthc.runtime.signature import Signature
 
 Text = Union[str, Tuple[str, str]]
 
 TEXT_INPUTS = ("input_ids", "token_type_ids", "attention_mask")
 
-# Bounds a batch's memory when its rows are long.
-_MAX_BATCH_POSITIONS = 4096
+MAX_CHARACTERS = 1_000_000  # A text is tokenized whole before it is cut.
 # The tokens before a continuation settle whether it starts with a space.
 _READER_CONTEXT = 8
 
 
 @dataclass(frozen=True)
-class Tokens:
+class Tokens(Row):
     """One tokenized row."""
 
     ids: list[int]
@@ -32,10 +32,18 @@ class Tokens:
     truncated: bool = False
 
     def __hash__(self) -> int:
-        return hash(tuple(self.ids))
+        return hash(self.key)
+
+    @property
+    def length(self) -> int:
+        return len(self.ids)
+
+    @property
+    def key(self) -> tuple[int, ...]:
+        return tuple(self.ids)
 
 
-class TextEncoder:
+class TextEncoder(Encoder):
     def __init__(self, tokenizer_json: str, settings: TextSettings, signature: Signature) -> None:
         from tokenizers import Tokenizer  # A board that is given tensors can do without it.
 
@@ -48,19 +56,34 @@ class TextEncoder:
         if settings.max_length is not None:
             self._tokenizer.enable_truncation(settings.max_length, direction=settings.cut_side)
 
-    def encode(self, texts: Sequence[Text], special_tokens: bool = True) -> list[Tokens]:
+    def encode(self, inputs: Sequence[Text], special_tokens: bool = True) -> list[Tokens]:
+        encodings = self._encodings(self._tokenizer.encode_batch_fast, inputs, special_tokens)
+        return [Tokens(e.ids, e.type_ids, bool(e.overflowing)) for e in encodings]
+
+    def locate(self, texts: Sequence[Text]) -> list[tuple[Tokens, Any]]:
+        """With each row's `tokenizers.Encoding`, which knows where its tokens lie in the text."""
+        encodings = self._encodings(self._tokenizer.encode_batch, texts, True)
+        return [(Tokens(e.ids, e.type_ids, bool(e.overflowing)), e) for e in encodings]
+
+    def names(self, row: Tokens) -> list[str]:
+        return [self._tokenizer.id_to_token(token) or "" for token in row.ids]
+
+    def _encodings(self, encode: Any, texts: Sequence[Text], special_tokens: bool) -> list[Any]:
+        for text in texts:
+            size = len(text) if isinstance(text, str) else 0
+            size += sum(map(len, map(str, text))) if isinstance(text, (list, tuple)) else 0
+            if size > MAX_CHARACTERS:
+                raise InputError(f"A text has {size:,} characters; the most is {MAX_CHARACTERS:,}.")
         try:
             if template := self.settings.template:
                 texts = [fill_template(template, text) for text in texts]
-            encodings = self._tokenizer.encode_batch_fast(
-                list(texts), add_special_tokens=special_tokens
-            )
-        except TypeError as error:
+            encodings = encode(list(texts), add_special_tokens=special_tokens)
+        except (TypeError, ValueError) as error:
             raise InputError("Each row must be a text, or a pair of texts.") from error
         for index, encoding in enumerate(encodings):
             if not len(encoding):
                 raise InputError(f"The text {texts[index]!r} has no tokens.")
-        return [Tokens(e.ids, e.type_ids, bool(e.overflowing)) for e in encodings]
+        return encodings
 
     def whole(self, text: str, special_tokens: bool = True) -> list[int]:
         """The tokens of a text of any length."""
@@ -99,22 +122,9 @@ class TextEncoder:
             {spec.name: arrays[spec.name] for spec in self.signature.inputs}
         )
 
-    def batches(self, rows: Sequence[Tokens], batch_size: int = 32) -> list[list[int]]:
-        """The rows' indices in batches of similar length.
-
-        Where padding would change the model's answers, a batch has one length only.
-        """
-        may_pad = self.signature.padding is not None and self.signature.padding.ignored
-        batches: list[list[int]] = []
-        for index in sorted(range(len(rows)), key=lambda i: len(rows[i].ids)):
-            length = len(rows[index].ids)
-            room = min(batch_size, _MAX_BATCH_POSITIONS // length)
-            last = batches[-1] if batches else []
-            if 0 < len(last) < room and (may_pad or len(rows[last[0]].ids) == length):
-                last.append(index)
-            else:
-                batches.append([index])
-        return batches
+    def shape(self, row: Tokens) -> tuple[int, ...]:
+        padding = self.signature.padding
+        return () if padding is not None and padding.ignored else (row.length,)
 
 
 def fill_template(template: str, text: Text) -> str:
@@ -123,8 +133,3 @@ def fill_template(template: str, text: Text) -> str:
     if len(parts) != 1 + ("{text_pair}" in template):
         raise InputError(f"A row has {len(parts)} texts, and the prompt is {template!r}.")
     return re.sub(r"\{text(_pair)?\}", lambda found: parts[bool(found.group(1))], template)
-
-
-def in_row_order(batches: Sequence[Sequence[int]], results: Sequence[Any]) -> np.ndarray:
-    """Joins one array for each batch into one array in the order of the rows."""
-    return np.concatenate(results)[np.argsort(np.concatenate(batches))]

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import torch
 
+from depthc.fitting.products import OneDnnProducts
 from depthc.searching.edits import Path
 from depthc.searching.prefixes import PrefixTree
 from depthc.searching.problems.problem import Answer, Problem, Walk, in_step
-from depthc.searching.products import OneDnnProducts
 
 
 class Evaluator:

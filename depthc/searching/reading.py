@@ -26,6 +26,11 @@ def read_problem(
     if not subject.captured.origin.generates:
         if task is not None:
             raise SearchError("A task is for language models. A classifier has its own.")
+        if not (subject.answers_rows and subject.reads_text and subject.has_one_stream):
+            raise SearchError(
+                "search takes language models, and classifiers and regressors of text with one "
+                "stack. A Budget takes other tasks."
+            )
         own = read_examples(data, columns)
         others = [] if holdout is None else read_examples(holdout, columns, "holdout")
         return RowProblem(subject, own + others), len(own)

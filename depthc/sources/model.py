@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import inspect
+import math
 import os
 import zlib
 from collections.abc import Mapping
@@ -17,45 +18,57 @@ import torch
 from torch import Tensor, nn
 
 from depthc.compiler.capture import Conventions, capture
-from depthc.compiler.graphs import dims, results
+from depthc.compiler.graphs import example_shape
 from depthc.compiler.program import Program
 from depthc.errors import CaptureError
-from depthc.evaluation.tasks import Regressor, Task
 from depthc.passes.cache_attention import final_signature
 from depthc.progress import say
-from depthc.runtime.classifier import Classifier
+from depthc.runtime.images import ImageEncoder
 from depthc.runtime.manifest import Language, Question, TextSettings
+from depthc.runtime.tasks import Task
 from depthc.runtime.text import TEXT_INPUTS, TextEncoder
 from depthc.sources.causal import capture_for_a_cache, describe_language, is_causal
-from depthc.sources.loading import load_model, load_tokenizer
+from depthc.sources.images import example_images, image_encoder, is_image_processor, keeps_shapes
+from depthc.sources.loading import load_image_processor, load_model, load_tokenizer
+from depthc.sources.outputs import Finish, task_of
+from depthc.sources.pooling import Pooling, read_pooling
 
 Model = nn.Module | str | os.PathLike[str]
 
-_EXAMPLE_LENGTH = 8
+_EXAMPLE_LENGTH, _USUAL_IMAGE_SIZE = 8, 224
+_PROCESSORS = {"input_ids": load_tokenizer, "pixel_values": load_image_processor}
 _PLAIN_CALL = {"return_dict": True, "output_hidden_states": False, "output_attentions": False}
+
+
+class Trusted(str):
+    """The name of a model whose own code the user has agreed to run."""
 
 
 @dataclass
 class SourceModel:
     module: nn.Module
     processor: Any = None
+    pooling: Pooling | None = None
 
     @classmethod
-    def of(cls, model: Model, processor: Any = None, *, needs_text: bool = False) -> SourceModel:
-        """A name brings its own tokenizer. So does a model object, if text must be read."""
-        named = isinstance(model, str | os.PathLike)
-        module = load_model(str(model)) if named else model
+    def of(cls, model: Model, processor: Any = None, *, reads_data: bool = False) -> SourceModel:
+        """A name brings its own processor and pooling. So does an object, if data must be read."""
+        named, trusted = isinstance(model, str | os.PathLike), isinstance(model, Trusted)
+        module = load_model(str(model), trusted) if named else model
         if not isinstance(module, nn.Module):
             raise CaptureError(
                 f"The model is a {type(model).__name__}; expected an nn.Module, a hub name or "
                 "a folder."
             )
-        source = cls(module, processor)
+        source = cls(module, getattr(processor, "image_processor", processor))
         if processor is None and source.question:
             source.processor = processor = module.processor
-        takes_text = getattr(module, "main_input_name", None) == "input_ids"
-        if processor is None and takes_text and source.name and (named or needs_text):
-            source.processor = load_tokenizer(source.name)
+        main_input = getattr(module, "main_input_name", "")
+        if source.name and (named or reads_data or processor is not None):
+            if processor is None and main_input in _PROCESSORS:
+                source.processor = _PROCESSORS[main_input](source.name, trusted)
+            if main_input == "input_ids" and getattr(module, "base_model", None) is module:
+                source.pooling = read_pooling(source.name)
         return source
 
     @property
@@ -95,14 +108,19 @@ class SourceModel:
             say(f"This model takes no cache, so it can score text and not generate: {error}")
             return program
 
-    def encoder(self, program: Program) -> TextEncoder | None:
-        """None unless there is a tokenizer, and it makes all of the program's inputs."""
+    def encoder(self, program: Program) -> TextEncoder | ImageEncoder | None:
+        """None unless there is a processor, and it makes all of the program's inputs."""
+        if is_image_processor(self.processor):
+            _, *sizes = example_shape(program.stream_at(0))
+            tokens = math.prod(sizes[1:] if len(sizes) > 2 else sizes[:1])
+            return image_encoder(self.processor, program.signature, tokens)
         tokenizer = getattr(self.processor, "backend_tokenizer", None)
         signature = final_signature(program)
         if tokenizer is None or any(spec.name not in TEXT_INPUTS for spec in signature.inputs):
             return None
         # A tokenizer with no limit reports a huge one.
         limits = [signature.max_length, self.processor.model_max_length]
+        limits += [self.pooling.max_length] if self.pooling else []
         limit = min((n for n in limits if n is not None and n < 2**31), default=None)
         pad_ids = [self.processor.pad_token_id, getattr(self.config, "pad_token_id", None), 0]
         pad_id = next(n for n in pad_ids if n is not None)
@@ -112,18 +130,7 @@ class SourceModel:
         return TextEncoder(tokenizer.to_str(), settings, signature)
 
     def task(self, program: Program) -> Task | None:
-        """None unless the model gives one number, or one score for each class, and nothing else."""
-        shapes = [dims(node) for node in results(program.head.piece.graph)]
-        problem = getattr(self.config, "problem_type", None)
-        if len(shapes) != 1 or len(shapes[0]) != 2:
-            return None
-        classes, multi_label = shapes[0][1], problem == "multi_label_classification"
-        if classes == 1 and not multi_label:
-            return Regressor()
-        if not isinstance(classes, int) or problem == "regression":
-            return None
-        names = getattr(self.config, "id2label", None) or {}
-        return Classifier([str(names.get(i, i)) for i in range(classes)], multi_label)
+        return task_of(program, self.config, self.processor)
 
     def language(self, program: Program) -> Language | None:
         generates = program.origin.generates
@@ -155,8 +162,22 @@ class SourceModel:
         options |= {"use_cache": False} if "use_cache" in parameters else {}
         # Some tokenizers make segment ids for a model that has no use for them.
         ignored = [] if "token_type_ids" in parameters else ["token_type_ids"]
-        fills = {"attention_mask": 1, "token_type_ids": 0}
-        return Conventions(options, fills, self._max_length(), ignored)
+        fills = {"attention_mask": 1, "token_type_ids": 0, "pixel_mask": 1}
+        return Conventions(
+            options,
+            fills,
+            self._max_length() if self.module.main_input_name == "input_ids" else None,
+            ignored,
+            free_sides=is_image_processor(self.processor) and keeps_shapes(self.processor),
+            pad_id=self.config.pad_token_id if self._has_a_decoder else None,
+            finish=Finish(self.pooling),
+        )
+
+    @property
+    def _has_a_decoder(self) -> bool:
+        """That reads the same text, and ends on its last token."""
+        is_text = getattr(self.module, "main_input_name", None) == "input_ids"
+        return is_text and getattr(self.config, "is_encoder_decoder", False)
 
     def _max_length(self) -> int | None:
         positions = getattr(self.config, "max_position_embeddings", None)
@@ -170,8 +191,10 @@ class SourceModel:
     def _example(self) -> dict[str, Tensor]:
         main_input = getattr(self.module, "main_input_name", None)
         generator = torch.Generator().manual_seed(0)
-        if main_input == "pixel_values" and hasattr(self.config, "image_size"):
-            size = self.config.image_size
+        if is_image_processor(self.processor):
+            return example_images(self.processor)
+        if main_input == "pixel_values":
+            size = getattr(self.config, "image_size", _USUAL_IMAGE_SIZE)
             sides = (size, size) if isinstance(size, int) else size
             shape = (2, getattr(self.config, "num_channels", 3), *sides)
             return {"pixel_values": torch.randn(shape, generator=generator)}
@@ -185,6 +208,8 @@ class SourceModel:
             made = self.processor(["a short example text"] * 2, return_tensors="pt")
             return {name: made[name] for name in parameters if name in made}
         ids = self._random_ids()
+        if self._has_a_decoder:
+            ids[:, -1] = self.config.eos_token_id
         example = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         if getattr(self.config, "type_vocab_size", 0) > 1:
             example["token_type_ids"] = torch.zeros_like(ids)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Collection
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -67,7 +68,7 @@ class LoraBackbone(Backbone):
         config = peft.LoraConfig(r=LORA_RANK, lora_alpha=2 * LORA_RANK, target_modules=self.layers)
         peft.inject_adapter_in_model(config, self.adapted)
         origin = captured.origin
-        program = SourceModel(self.adapted).capture(
+        program = replace(source, module=self.adapted).capture(
             None if origin.generates else origin.example, origin.stack
         )
         adapters = {name for name in named_weights(program) if ".lora_" in name}

@@ -8,16 +8,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from depthc.compiler.modules import source_weights
 from depthc.compiler.ops import SpanControl
 from depthc.compiler.piece import Piece
 from depthc.compiler.program import Program
 from depthc.policies.gates import PooledLinear, SemanticGate
+from depthc.training.divergence import divergence
 from depthc.training.lessons import Batch, Lessons
-from depthc.training.objective import Objective
 from depthc.training.pressure import Pressure
 from depthc.training.relaxed import Decide, held_open, run_relaxed, straight_through
+
+Answers = Sequence[Sequence[Tensor]]  # The outputs of each exit, and then of the head.
 
 # The weight that adds to a gate's score. In a user's own gate there may be none.
 _SCORE_BIASES = {SemanticGate: "score.bias", PooledLinear: "linear.bias"}
@@ -39,7 +42,7 @@ class Gating:
 
 class Learner(nn.Module):
     def __init__(
-        self, program: Program, lessons: Lessons, objective: Objective, gating: Gating | None = None
+        self, program: Program, lessons: Lessons, objective: Any, gating: Gating | None = None
     ) -> None:
         super().__init__()
         self.program = program
@@ -58,16 +61,16 @@ class Learner(nn.Module):
         inputs = self.program.tensors(feed)
         gating = self._gating_at(step)
         run = run_relaxed(self.program, inputs, batch, gating.decide if gating else held_open)
-        loss = self._loss(run.answers, batch)
+        loss = self._loss(run.answers, batch, feed)
         if gating is None:
             return torch.stack([loss, torch.ones_like(loss), torch.ones_like(loss)], dim=1)
         work = gating.pressure.work.of(run.turns)
-        opened = (torch.stack(run.scores) > 0).float().mean(0)
+        opened = torch.stack(run.opened).mean(0)
         return torch.stack([loss + gating.pressure(work), work, opened], dim=1)
 
-    def _loss(self, answers: Sequence[Tensor], batch: Batch) -> Tensor:
-        targets = self.lessons.targets[batch.rows].to(answers[0].device)
-        return torch.stack([self.objective.loss(a.float(), targets) for a in answers]).sum(0)
+    def _loss(self, answers: Answers, batch: Batch, feed: Any) -> Tensor:
+        targets = self.lessons.targets[batch.rows].to(answers[0][0].device)
+        return torch.stack([self.objective.loss(a[0].float(), targets) for a in answers]).sum(0)
 
     def after_step(self, work: float, opened: float, step: int, steps: int) -> None:
         if gating := self._gating_at(step):
@@ -108,6 +111,21 @@ class Learner(nn.Module):
                 yield piece.meta["source"], source_weights(piece)
 
 
+class Imitator(Learner):
+    """Its objective is a task, and its lessons' targets are the original's outputs, by name."""
+
+    def _loss(self, answers: Answers, batch: Batch, feed: Any) -> Tensor:
+        signature, device = self.program.signature, answers[0][0].device
+        rows = [self.lessons.targets[row] for row in batch.rows]
+        wanted = {
+            name: pad_sequence([torch.tensor(row[name]) for row in rows], True).to(device)
+            for name in rows[0]
+        }
+        real = torch.tensor(signature.real(feed) if signature.padding else True, device=device)
+        named = (dict(zip(signature.outputs, own, strict=True)) for own in answers)
+        return torch.stack([divergence(self.objective, own, wanted, real) for own in named]).sum(0)
+
+
 class LanguageLearner(Learner):
     """Its lessons' targets are each window's next tokens, and its figures are means by window."""
 
@@ -115,8 +133,8 @@ class LanguageLearner(Learner):
         by_window = super().forward(batch, step).split(self._lengths(batch))
         return torch.stack([figures.mean(0) for figures in by_window])
 
-    def _loss(self, answers: Sequence[Tensor], batch: Batch) -> Tensor:
-        (logits,), rows = answers, zip(batch.rows, self._lengths(batch), strict=True)
+    def _loss(self, answers: Answers, batch: Batch, feed: Any) -> Tensor:
+        ((logits,),), rows = answers, zip(batch.rows, self._lengths(batch), strict=True)
         wanted = torch.cat([self.lessons.targets[row, :length] for row, length in rows])
         return self.objective.loss(logits.squeeze(1).float(), wanted.to(logits.device))
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from depthc.errors import DataError
-from depthc.evaluation.tasks import Regressor, Task
-from depthc.runtime.text import TextEncoder, Tokens
+from depthc.runtime.rows import Encoder
+from depthc.runtime.tasks import Regressor
+from depthc.runtime.tasks.rows import RowTask
 
 _BATCHES_A_BUCKET = 50
 
@@ -25,9 +26,9 @@ class Batch:
 
 @dataclass(frozen=True)
 class Lessons:
-    encoder: TextEncoder
-    rows: Sequence[Tokens]
-    targets: Tensor  # [rows, outputs], as an Objective takes them.
+    encoder: Encoder
+    rows: Sequence[Any]
+    targets: Any  # For each row, what its Learner wants of it.
 
     def epoch(self, chosen: Sequence[int], batch_size: int, rng: random.Random) -> list[list[int]]:
         """Shuffled batches whose rows have similar lengths, so that little time goes to padding."""
@@ -41,7 +42,7 @@ class Lessons:
         return batches
 
 
-def check_varied(task: Task, answers: np.ndarray, whose: str) -> None:
+def check_varied(task: RowTask, answers: np.ndarray, whose: str) -> None:
     """Training on one answer would teach the model to give it for everything."""
     if (answers != answers[0]).any():
         return

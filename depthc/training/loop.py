@@ -14,7 +14,6 @@ import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.utils import broadcast_object_list
 
-from depthc.compiler.graphs import dims
 from depthc.errors import TrainingError
 from depthc.progress import say, track
 from depthc.training.checkpoint import Checkpoint
@@ -86,7 +85,7 @@ class _Loop:
         self.model = self.accelerator.prepare_model(learner)
         self.optimizer = torch.optim.AdamW(learner.parameter_groups(rates), fused=True)
         self.peaks = [group["lr"] for group in self.optimizer.param_groups]
-        width = dims(learner.program.embed.piece.stream)[-1]
+        width = learner.program.width_at(learner.program.origin.block_count - 1)
         self.bf16 = bf16_is_faster(self.accelerator.device, width)
         self.saved_at = time.monotonic()
 

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.nn import functional
 
-from depthc.evaluation.tasks import Regressor, Task
+from depthc.runtime.tasks import Regressor
+from depthc.runtime.tasks.rows import RowTask
 
 
 @dataclass(frozen=True)
 class Objective:
-    task: Task
+    task: RowTask
     temperature: float = 1  # Above 1, how sure a target is counts for more. Not for regressions.
 
     def targets(self, logits: Tensor) -> Tensor:

@@ -6,13 +6,14 @@ row and then mixed in. With hard decisions the answers equal the interpreter's.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from depthc.compiler import ops
+from depthc.compiler.encoder import GridState
 from depthc.compiler.program import Program
 from depthc.compiler.state import State
 from depthc.training.lessons import Batch
@@ -32,39 +33,51 @@ def held_open(scores: Tensor) -> Tensor:
 
 @dataclass
 class RelaxedRun:
-    answers: list[Tensor] = field(default_factory=list)  # Each exit's, then the head's.
+    answers: list[Sequence[Tensor]] = field(default_factory=list)  # Each exit's, then the head's.
     turns: dict[int, Tensor] = field(default_factory=dict)  # By the gated op's place in the body.
-    scores: list[Tensor] = field(default_factory=list)  # For each decision, every row's.
+    opened: list[Tensor] = field(default_factory=list)  # For each decision, every row's.
 
 
 def run_relaxed(
     program: Program, inputs: Mapping[str, Tensor], batch: Batch, decide: Decide
 ) -> RelaxedRun:
-    """No row leaves at an exit, so every head learns from every row."""
+    """No row leaves at an exit, so every head learns from every row.
+
+    Tokens do leave, because the others must learn to do with what those leave behind.
+    """
     run, state = RelaxedRun(), program.embed(inputs)
 
     def opening(op: ops.SpanControl) -> Tensor:
-        run.scores.append(state.call(op.gate)[0].float())
-        return decide(run.scores[-1])
+        scores = state.call(op.gate)[0].float()
+        run.opened.append(state.by_row((scores > 0).float()))
+        return decide(scores)
 
     for place, op in enumerate(program.body):
         if batch.depth is not None and max(op.blocks, default=-1) >= batch.depth:
             return run
         match op:
+            case _ if len(state.rows) == 0:
+                break
+            case ops.Exit(per_token=True):
+                state = op(state)
+                assert isinstance(state, GridState)
+                run.answers.append(state.answers_by_row())
             case ops.Exit():
-                run.answers.append(state.call(op.head)[0])
+                run.answers.append(state.call(op.head))
             case ops.Skip():
-                run.turns[place] = opening(op)
-                state = _mix(state, op, run.turns[place])
+                state = _mix(state, op, turns := opening(op))
+                run.turns[place] = state.by_row(turns)
             case ops.Loop():
                 state = op.span(state)
-                going = run.turns[place] = torch.ones_like(state.rows, dtype=torch.float32)
+                going = turns = torch.ones_like(state.rows, dtype=torch.float32)
                 for _ in range(op.cap - 1):
                     going = going * opening(op)
-                    state, run.turns[place] = _mix(state, op, going), run.turns[place] + going
+                    state, turns = _mix(state, op, going), turns + going
+                run.turns[place] = state.by_row(turns)
             case _ if batch.dropped.isdisjoint(op.blocks):
                 state = op(state)
-    run.answers.append(state.call(program.head.piece)[0])
+    head = program.head
+    run.answers.append(head(state).answers if program.routes_tokens else state.call(head.piece))
     return run
 
 

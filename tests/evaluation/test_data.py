@@ -4,8 +4,8 @@ import pytest
 
 from depthc.errors import DataError
 from depthc.evaluation.data import Columns, Example, read_examples
-from depthc.evaluation.labels import read_labels
-from depthc.runtime.classifier import Classifier
+from depthc.evaluation.scoring.labels import read_classes
+from depthc.runtime.tasks import Classifier
 
 ROWS = [("fine, really; it's good", "1"), ('a "dull" café', "0"), ("NA", "1")]
 CSV = 'text,label\n"fine, really; it\'s good",1\n"a ""dull"" café",0\nNA,1\n'
@@ -15,7 +15,7 @@ JSONL = "\n".join(json.dumps({"id": 7, "text": text, "label": label}) for text, 
 def read(tmp_path, name, content, **columns):
     path = tmp_path / name
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return [(example.text, example.label) for example in read_examples(path, Columns(**columns))]
+    return [(example.input, example.label) for example in read_examples(path, Columns(**columns))]
 
 
 @pytest.mark.parametrize(
@@ -87,7 +87,7 @@ def test_data_in_memory():
 
 def labels_of(labels, multi_label=False):
     examples = [Example("", label, f"row {index}") for index, label in enumerate(labels)]
-    return read_labels(examples, Classifier(["Red", "Green", "Blue"], multi_label)).tolist()
+    return read_classes(examples, Classifier(["Red", "Green", "Blue"], multi_label)).tolist()
 
 
 def test_a_label_is_a_name_or_an_index():

@@ -3,10 +3,9 @@ import pytest
 from scipy import stats
 from sklearn import metrics
 
-from depthc.evaluation.metrics import METRICS
 from depthc.evaluation.promise import Promise, Reference
-from depthc.evaluation.tasks import Regressor
-from depthc.runtime.classifier import Classifier
+from depthc.evaluation.scoring.metrics import METRICS
+from depthc.runtime.tasks import Classifier, Regressor
 
 
 @pytest.mark.parametrize(

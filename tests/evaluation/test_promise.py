@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from depthc.evaluation.promise import Promise, Reference
-from depthc.runtime.classifier import Classifier
+from depthc.runtime.tasks import Classifier
 
 BINARY = Classifier(["common", "rare"], multi_label=False)
 AGREEMENT, DROP = Promise(0.98, None, 0.95), Promise(None, 0.02, 0.95)

@@ -6,7 +6,7 @@ from scipy import stats
 
 from depthc.evaluation.promise import Promise, Reference
 from depthc.fitting.selection import passing_prefix
-from depthc.runtime.classifier import Classifier
+from depthc.runtime.tasks import Classifier
 
 BINARY = Classifier(["no", "yes"], multi_label=False)
 ROWS = 500

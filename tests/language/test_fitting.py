@@ -74,7 +74,7 @@ def test_a_prompted_artifact_can_rebuild_its_baseline(writer, tmp_path):
     dense, _ = dense_baselines(depthc.load(tmp_path / "fast"), None)
     texts, tokenizer = ["a dog", "the cat sleeps", "{text}"], decoders.tokenizer()
     assert dense.encoder.encode(texts)[2].ids == tokenizer("1 {text}\n")["input_ids"]
-    assert dense.manifest.classifier.labels == ["runs", "at"]
+    assert dense.task.labels == ["runs", "at"]
 
 
 def test_a_prompted_classifier_answers_with_the_next_tokens_logits(writer):

@@ -9,11 +9,11 @@ import torch
 import depthc
 from depthc.backends.target import Target
 from depthc.evaluation.data import Columns
+from depthc.fitting.products import OneDnnProducts
 from depthc.fitting.subject import Subject
 from depthc.packaging import package
 from depthc.passes.pipeline import apply_policy
 from depthc.searching.evaluator import Evaluator
-from depthc.searching.products import OneDnnProducts
 from depthc.searching.reading import read_problem
 from depthc.sources import SourceModel
 from tests import decoders, models, sentiment

@@ -135,6 +135,11 @@ def _cast(c: Call) -> Any:
     return c.operands("self")[0]
 
 
+@_translates("reciprocal")
+def _reciprocal(c: Call) -> Any:
+    return c.op("Reciprocal", *c.operands("self"))
+
+
 # Shapes and indexing.
 
 
@@ -292,6 +297,27 @@ REDUCTIONS = {"sum": "ReduceSum", "mean": "ReduceMean", "amax": "ReduceMax", "am
 @_translates("matmul", "bmm", "mm")
 def _matmul(c: Call) -> Any:
     return c.op("MatMul", *(c[name] for name in c.given))
+
+
+@_translates("conv2d")
+def _convolution(c: Call) -> Any:
+    if isinstance(c["padding"], str) or len(dims(c.node)) != 4:
+        return None
+    stride, padding, dilation = (
+        (list(c[name]) * 2)[:2] for name in ("stride", "padding", "dilation")
+    )
+    inputs = c["input"], c["weight"], c["bias"]
+    return c.op(
+        "Conv", *inputs, strides=stride, pads=padding * 2, dilations=dilation, group=c["groups"]
+    )
+
+
+@_translates("batch_norm")
+def _batch_norm(c: Call) -> Any:
+    parts = [c[name] for name in ("input", "weight", "bias", "running_mean", "running_var")]
+    if c["training"] or any(part is None for part in parts):
+        return None
+    return c.op("BatchNormalization", *parts, epsilon=float(c["eps"]))
 
 
 @_translates(*REDUCTIONS)

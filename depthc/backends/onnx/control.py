@@ -10,9 +10,10 @@ import numpy as np
 import onnx_ir as ir
 
 from depthc.backends.onnx.pieces import PieceLowering
-from depthc.backends.onnx.rows import Rows, put_rows
+from depthc.backends.onnx.rows import Batch, Rows, any_of, put_rows
 from depthc.backends.onnx.scope import Scope
 from depthc.compiler import ops
+from depthc.compiler.fixed import FixedRouting
 from depthc.compiler.piece import HIDDEN, Piece
 
 _FLOAT, _INT64, _BOOL = ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.BOOL
@@ -28,18 +29,27 @@ class Stream:
     rows: Rows
     hidden: ir.Value
 
-    def call(self, piece: Piece, label: str, *, is_block: bool = False) -> list[ir.Value]:
+    def call(self, piece: Piece, label: str, **kind: bool) -> list[ir.Value]:
         def read(name: str) -> ir.Value:
             return self.hidden if name == HIDDEN else self.rows.read(name)
 
-        return self.pieces.call(self.scope, piece, read, label, is_block=is_block)
+        return self.pieces.call(self.scope, piece, read, label, **kind)
 
-    def through(self, blocks: Sequence[ops.Block]) -> Stream:
+    def through(self, blocks: Sequence[ops.Block | FixedRouting]) -> Stream:
         stream = self
         for block in blocks:
             (hidden,) = stream.call(block.piece, f"block{block.index}", is_block=True)
             stream = replace(stream, hidden=hidden)
         return stream
+
+    def across(self, bridge: ops.Bridge) -> Stream:
+        """One that makes side inputs has the whole batch, as no row has left before it."""
+        hidden, *sides = self.call(bridge.piece, "bridge", gives_stream=True)
+        if not sides:
+            return replace(self, hidden=hidden)
+        made, batch = dict(zip(bridge.row_axes, sides, strict=True)), self.rows.batch
+        batch = Batch({**batch.sides, **made}, {**batch.row_axes, **bridge.row_axes})
+        return replace(self, rows=Rows(batch, self.scope), hidden=hidden)
 
     def side_by_side(self, blocks: Sequence[ops.Block]) -> Stream:
         streams = [self.through([block]).hidden for block in blocks]
@@ -76,7 +86,7 @@ def _loop(op: ops.Loop, stream: Stream) -> tuple[ir.Value, ir.Value]:
     ) -> list[ir.Value]:
         hidden, again = _on_rows(replace(stream, scope=scope, hidden=hidden), going, run, going)
         turns = scope.op("Add", turns, scope.op("Cast", going, to=_INT64))
-        return [_any(scope, again), hidden, again, turns]
+        return [any_of(scope, again), hidden, again, turns]
 
     everyone, zeros = (stream.scope.op("Expand", fill, stream.rows.count) for fill in (True, 0))
     carried = [(stream.hidden, _FLOAT), (everyone, _BOOL), (zeros, _INT64)]
@@ -90,7 +100,10 @@ def _route(op: ops.SpanControl, stream: Stream) -> tuple[ir.Value, ir.Value]:
     def turn(scope: Scope, number: Any, hidden: ir.Value) -> list[ir.Value]:
         here = replace(stream, scope=scope, hidden=hidden)
         due = scope.op("Greater", turns, number)
-        return [_any(scope, due), *_on_rows(here, due, lambda some: [some.through(op.body).hidden])]
+        return [
+            any_of(scope, due),
+            *_on_rows(here, due, lambda some: [some.through(op.body).hidden]),
+        ]
 
     hidden = stream.hidden
     if op.cap > _MOST_WRITTEN_OUT:
@@ -117,13 +130,9 @@ def _on_rows(
         return [choice.put(stream.hidden, hidden), *merged]
 
     def not_all_rows(scope: Scope) -> list[ir.Value]:
-        return scope.if_(_any(scope, chosen), some_rows, lambda _: [stream.hidden, *per_row])
+        return scope.if_(any_of(scope, chosen), some_rows, lambda _: [stream.hidden, *per_row])
 
     all_chosen = stream.scope.op("ReduceMin", chosen, keepdims=0)
     return stream.scope.if_(
         all_chosen, lambda scope: run(replace(stream, scope=scope)), not_all_rows
     )
-
-
-def _any(scope: Scope, flags: ir.Value) -> ir.Value:
-    return scope.op("ReduceMax", flags, keepdims=0)

@@ -22,6 +22,7 @@ from depthc.backends.onnx.control import Stream, lower_span
 from depthc.backends.onnx.decoder.blockwise import quantize_blockwise
 from depthc.backends.onnx.decoder.importance import channel_importance
 from depthc.backends.onnx.decoder.program import lower_decoder
+from depthc.backends.onnx.grid import Grid
 from depthc.backends.onnx.pack import pack
 from depthc.backends.onnx.path import read_path
 from depthc.backends.onnx.pieces import PieceLowering
@@ -29,7 +30,9 @@ from depthc.backends.onnx.quantize import quantize
 from depthc.backends.onnx.rows import Batch, Rows, batch_zeros
 from depthc.backends.onnx.scope import CONTRIB, IR_VERSION, OPSET, Scope
 from depthc.compiler import ops
+from depthc.compiler.fixed import FixedRouting
 from depthc.compiler.graphs import dims, results, value
+from depthc.compiler.merging import Merge
 from depthc.compiler.piece import MASK, VISITS
 from depthc.compiler.program import Program
 from depthc.runtime.manifest import MODEL_FILE, WEIGHTS_FILE
@@ -38,10 +41,14 @@ from depthc.runtime.signature import ROUTE_OUTPUT, WATCH_OUTPUT
 
 def packs(program: Program) -> bool:
     """Whether the lowered program leaves padding out of its tokenwise work."""
+    if program.routes_tokens:
+        return True
     padding = program.signature.padding
     length_varies = program.signature.length_input is not None
-    whole_rows = not program.origin.generates  # A language model's stream never has padding.
-    return padding is not None and padding.ignored and length_varies and whole_rows
+    # A language model's stream never has padding, and these ops lay theirs out anew.
+    as_given = not (program.origin.generates or program.bridges)
+    as_given &= not any(isinstance(op, Merge) for op in program.body)
+    return padding is not None and padding.ignored and length_varies and as_given
 
 
 def write_model(program: Program, folder: Path, precision: str) -> None:
@@ -69,6 +76,14 @@ def _quantizer(program: Program, precision: str) -> Callable[[fx.Graph], int] | 
 
 def _lower_rows(program: Program, scope: Scope, pieces: PieceLowering) -> None:
     stream = _embed(program, scope, pieces)
+    if program.routes_tokens:
+        grid = Grid(stream)
+        for op in program.body:
+            grid.take(op)
+        answers, route = grid.finish(program.head.piece)
+        _declare_outputs(program, scope, _Progress(answers))
+        scope.output(ROUTE_OUTPUT, route, ir.DataType.INT64, ["batch", None, len(grid.route)])
+        return
     first, *later = _segments([*program.body, program.head])
     done = _segment(first, stream, [])
     for segment in later:
@@ -84,7 +99,8 @@ class _Progress:
     route: list[ir.Value] = field(default_factory=list)
     watched: list[ir.Value] = field(default_factory=list)
     remaining: list[ir.Value] = field(default_factory=list)  # The stream and ids of rows left.
-    history: list[ir.Value] = field(default_factory=list)  # Earlier `answers`, latest first.
+    batch: Batch | None = None  # With what the bridges have added.
+    history: list[list[ir.Value]] = field(default_factory=list)  # Earlier `answers`, latest first.
 
 
 def _embed(program: Program, scope: Scope, pieces: PieceLowering) -> Stream:
@@ -112,7 +128,7 @@ def _embed(program: Program, scope: Scope, pieces: PieceLowering) -> Stream:
     batch = Batch(named | {MASK: mask}, {**embed.row_axes, MASK: 0, VISITS: 0})
     if not pieces.packed:
         return Stream(pieces, scope, Rows(batch, scope), hidden)
-    rows = Rows(batch.with_packing(scope), scope)
+    rows = Rows(batch.keeping(mask) if program.routes_tokens else batch.with_packing(scope), scope)
     return Stream(pieces, scope, rows, pack(scope, hidden, rows.tokens))
 
 
@@ -124,14 +140,19 @@ def _segments(steps: Sequence[ops.Op]) -> Iterator[Sequence[ops.Op]]:
             start = end
 
 
-def _segment(steps: Sequence[ops.Op], stream: Stream, history: list[ir.Value]) -> _Progress:
+def _segment(steps: Sequence[ops.Op], stream: Stream, history: list[list[ir.Value]]) -> _Progress:
     """Ops up to an exit or the head. `history` has the batch's answers after each earlier exit."""
     scope, rows = stream.scope, stream.rows
-    earlier = history[0] if history else None
     done = _Progress()
+
+    def answered(own: list[ir.Value]) -> list[ir.Value]:
+        return list(map(rows.answer, history[0], own)) if history else own
+
     for op in steps:
         match op:
-            case ops.Block():
+            case ops.Bridge():
+                stream = stream.across(op)
+            case ops.Block() | FixedRouting():
                 stream = stream.through([op])
             case ops.Parallel():
                 stream = stream.side_by_side(op.body)
@@ -141,33 +162,33 @@ def _segment(steps: Sequence[ops.Op], stream: Stream, history: list[ir.Value]) -
             case ops.Watch():
                 done.watched += stream.call(op.head, "watch")
             case ops.Head():
-                done.answers = [rows.answer(earlier, new) for new in stream.call(op.piece, "head")]
+                done.answers = answered(stream.call(op.piece, "head"))
             case ops.Exit():
                 # Every running row gets this answer. Those that stay have it replaced later.
                 early, leaves = _exit_decision(op, stream, history)
-                done.answers = [rows.answer(earlier, early)]
+                done.answers = answered(early)
                 done.route.append(rows.spread(scope.op("Cast", leaves, to=ir.DataType.INT64)))
-                staying = rows.choose(scope, scope.op("Not", leaves))
+                staying = stream.rows.choose(scope, scope.op("Not", leaves))
                 done.remaining = [staying.take(stream.hidden), staying.ids]
+    done.batch = stream.rows.batch
     return done
 
 
 def _exit_decision(
-    op: ops.Exit, stream: Stream, history: list[ir.Value]
-) -> tuple[ir.Value, ir.Value]:
-    (answer,) = stream.call(op.head, "exit")
-    answers = [answer, *map(stream.rows.of_batch, history[: op.history])]
-    inputs = dict(zip(op.gate.input_names, answers, strict=True))
+    op: ops.Exit, stream: Stream, history: list[list[ir.Value]]
+) -> tuple[list[ir.Value], ir.Value]:
+    answers = stream.call(op.head, "exit")
+    earlier = [stream.rows.of_batch(past[0]) for past in history[: op.history]]
+    inputs = dict(zip(op.gate.input_names, answers + earlier, strict=True))
     (score,) = stream.pieces.call(stream.scope, op.gate, inputs.__getitem__, "gate")
-    return answer, stream.scope.op("Greater", score, np.float32(op.threshold))
+    return answers, stream.scope.op("Greater", score, np.float32(op.threshold))
 
 
 def _guarded_segment(steps: Sequence[ops.Op], start: Stream, before: _Progress) -> _Progress:
     """A segment after an exit, which runs only if a row is left."""
-    (earlier,) = before.answers  # A model with exits has one output.
-    history = [earlier, *before.history]
+    history = [earlier := before.answers, *before.history]
     hidden, ids = before.remaining
-    scope, batch = start.scope, start.rows.batch
+    scope, batch = start.scope, before.batch or start.rows.batch
     controls = sum(isinstance(op, ops.Control) for op in steps)
 
     def run(inner: Scope) -> list[ir.Value]:
@@ -177,12 +198,13 @@ def _guarded_segment(steps: Sequence[ops.Op], start: Stream, before: _Progress) 
 
     def pass_on(inner: Scope) -> list[ir.Value]:
         remaining = before.remaining if isinstance(steps[-1], ops.Exit) else []
-        return [earlier, *[batch_zeros(batch, inner)] * controls, *remaining]
+        return [*earlier, *[batch_zeros(batch, inner)] * controls, *remaining]
 
     any_left = scope.op("Cast", scope.op("Size", ids), to=ir.DataType.BOOL)
-    answer, *rest = scope.if_(any_left, run, pass_on)
+    found = scope.if_(any_left, run, pass_on)
+    answers, rest = found[: len(earlier)], found[len(earlier) :]
     route = before.route + rest[:controls]
-    return _Progress([answer], route, before.watched, rest[controls:], history)
+    return _Progress(answers, route, before.watched, rest[controls:], batch, history)
 
 
 def _declare_outputs(program: Program, scope: Scope, done: _Progress) -> None:

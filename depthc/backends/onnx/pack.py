@@ -18,7 +18,7 @@ from torch import fx
 from depthc.backends.onnx.kernels import attention, kernel
 from depthc.backends.onnx.scope import Scope
 from depthc.compiler.graphs import dims, is_tensor, op_name, placeholders, results
-from depthc.compiler.piece import Piece
+from depthc.compiler.piece import HIDDEN, QUERIES, Piece
 from depthc.compiler.tokenwise import holds_tokens, packable_nodes
 
 # The inputs that a packed piece gains. `Rows` makes them.
@@ -90,7 +90,8 @@ class _Packer:
         self.stream = dims(piece.stream)
         self.packable = packable_nodes(piece.graph, piece.stream)
         self._padded = {node: self.graph.node_copy(node) for node in placeholders(piece.graph)}
-        self._packed = {piece.stream: self._padded.pop(piece.stream)}
+        streams = [node for node in self._padded if node.target in (HIDDEN, QUERIES)]
+        self._packed = {node: self._padded.pop(node) for node in streams}
         self.tokens, self.slots, _ = map(self.graph.placeholder, LAYOUT)
 
     def add(self, node: fx.Node) -> None:

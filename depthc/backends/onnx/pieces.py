@@ -58,10 +58,16 @@ class PieceLowering:
         label: str,
         *,
         is_block: bool = False,
+        gives_stream: bool = False,
+        tokenwise: bool = False,
     ) -> list[ir.Value]:
-        """Add the piece's nodes, named after `label`. `read` gives each input by its name."""
+        """Add the piece's nodes, named after `label`. `read` gives each input by its name.
+
+        A block gives a stream. A `tokenwise` piece takes tokens in any layout, and is not packed.
+        """
         if piece not in self._graphs:
-            self._graphs[piece] = self._rewrite(piece, is_block)
+            packs = self.packed and HIDDEN in piece.input_names and not tokenwise
+            self._graphs[piece] = self._rewrite(piece, is_block, packs, is_block or gives_stream)
         graph = self._graphs[piece]
         constants = constant_nodes(graph)
         values: dict[fx.Node, Any] = {}
@@ -80,15 +86,12 @@ class PieceLowering:
                     raise BackendError(f"In {label}: {error}") from error
         return [scope.value(values[node]) for node in results(graph)]
 
-    def _rewrite(self, piece: Piece, is_block: bool) -> fx.Graph:
-        if self.packed and HIDDEN in piece.input_names:
-            graph = packed_graph(piece, gives_stream=is_block)
-        else:
-            graph = piece.copy_graph()
+    def _rewrite(self, piece: Piece, is_block: bool, packs: bool, gives_stream: bool) -> fx.Graph:
+        graph = packed_graph(piece, gives_stream=gives_stream) if packs else piece.copy_graph()
         fuse(graph, self.fusions)
         # Gates and heads stay in float: they cost little, and their errors change answers.
-        if self.quantize and is_block and not self.quantize(graph):
-            raise BackendError("Only linear layers are quantized, and a block has none. Use fp32.")
+        if self.quantize and is_block:
+            self.quantize(graph)
         return graph
 
 

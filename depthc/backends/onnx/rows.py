@@ -27,12 +27,15 @@ class Batch:
     def packed(self) -> bool:
         return _KEPT in self.sides
 
+    def keeping(self, kept: ir.Value) -> Batch:
+        """For a stream that holds just these tokens."""
+        return Batch({**self.sides, _KEPT: kept}, {**self.row_axes, _KEPT: 0})
+
     def with_packing(self, scope: Scope) -> Batch:
         # Position 0 is kept even as padding: heads read it, and it gives every row a token.
         length = scope.op("Squeeze", scope.op("Shape", self.sides[MASK], start=1))
         first = scope.op("Equal", scope.op("Range", 0, length, 1), 0)
-        kept = scope.op("Or", self.sides[MASK], first)
-        return Batch({**self.sides, _KEPT: kept}, {**self.row_axes, _KEPT: 0})
+        return self.keeping(scope.op("Or", self.sides[MASK], first))
 
 
 class Rows:
@@ -99,9 +102,9 @@ class Rows:
             return counts
         return put_rows(self.scope, batch_zeros(self.batch, self.scope), self._ids, counts)
 
-    def answer(self, old: ir.Value | None, new: ir.Value) -> ir.Value:
+    def answer(self, old: ir.Value, new: ir.Value) -> ir.Value:
         """The whole batch's answers, with these rows' replaced."""
-        if self._ids is None or old is None:
+        if self._ids is None:
             return new
         return put_rows(self.scope, old, self._ids, new)
 
@@ -124,6 +127,10 @@ class Choice:
             return put_rows(self.scope, hidden, self.stream_places, updated)
         old, new = (self.scope.op("Squeeze", stream, [0]) for stream in (hidden, updated))
         return self.scope.op("Unsqueeze", put_rows(self.scope, old, self.stream_places, new), [0])
+
+
+def any_of(scope: Scope, flags: ir.Value) -> ir.Value:
+    return scope.op("ReduceMax", flags, keepdims=0)
 
 
 def places_of(scope: Scope, flags: ir.Value) -> ir.Value:

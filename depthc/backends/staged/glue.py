@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from depthc.compiler import ops
+from depthc.compiler import graphs, ops
 from depthc.compiler.attention import Attention
 from depthc.compiler.cutting import cut
 from depthc.compiler.graphs import aten, emit, placeholders, results
@@ -27,8 +27,7 @@ def with_mask(embed: ops.Embed) -> Piece:
     )
     with graph.inserting_before(graph.output_node()):
         if padding is None:
-            sizes = [emit(graph, aten.sym_size.int, results(graph)[0], axis) for axis in (0, 1)]
-            mask = emit(graph, aten.new_ones.default, results(graph)[0], sizes, dtype=torch.bool)
+            mask = graphs.all_real(graph, results(graph)[0])
         else:
             mask = emit(graph, aten.ne.Scalar, inputs[padding.input], padding.value)
     graph.output_node().args = ((*results(graph), mask),)
@@ -53,6 +52,27 @@ def to_grid(width: int) -> Piece:
 
     places = torch.zeros(_ROWS, _LENGTH, dtype=torch.int32)
     return _traced(pick, (torch.zeros(_PAST, 1, width), []), (places, [1]))
+
+
+@functools.cache
+def as_tokens() -> Piece:
+    """From [rows, length, width] to [tokens, 1, width]."""
+    grid = torch.zeros(_ROWS, _LENGTH, _PAST)
+    return _traced(lambda x: (x.reshape(-1, 1, x.shape[2]),), (grid, [1, 2]))
+
+
+@functools.cache
+def as_grid() -> Piece:
+    """Back again, for a mask of [rows, length]."""
+    tokens, mask = torch.zeros(_ROWS * _LENGTH, 1, _PAST), torch.ones(_ROWS, _LENGTH).bool()
+    return _traced(lambda x, m: (x.reshape(*m.shape, x.shape[2]),), (tokens, [2]), (mask, [1]))
+
+
+@functools.cache
+def blank(width: int) -> Piece:
+    """Zeros of that width, for as many tokens."""
+    tokens = torch.zeros(_ROWS, 1, _PAST)
+    return _traced(lambda x: (x.new_zeros(x.shape[0], 1, width),), (tokens, [2]))
 
 
 @functools.cache
@@ -125,6 +145,7 @@ def _traced(
     function: Callable[..., tuple[Tensor, ...]], *inputs: tuple[Tensor, list[int]]
 ) -> Piece:
     """Each input comes with the axes that vary besides its first."""
-    traced = trace(_Function(function), *zip(*inputs, strict=True))
+    tensors, free_axes = zip(*inputs, strict=True)
+    traced = trace(_Function(function), tensors, free_axes)
     names = {node: f"x{number}" for number, node in enumerate(traced.inputs)}
     return cut(traced, names, results(traced.graph))

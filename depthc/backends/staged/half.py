@@ -34,13 +34,14 @@ _ROOMY_STREAM = 1000
 @torch.no_grad()
 def stream_dtype(program: Program) -> torch.dtype:
     """fp32 for a stream whose values grow large, as a language model's do."""
+    if program.origin.generates:
+        return torch.float32
     state, largest = program.embed(program.origin.example), 0.0
-    for block in (op for op in program.modules() if isinstance(op, ops.Block)):
-        state = block(state)
-        largest = max(largest, float(state.hidden.abs().max()))
-    return (
-        torch.float16 if largest < _ROOMY_STREAM and not program.origin.generates else torch.float32
-    )
+    for op in program.body:
+        for part in getattr(op, "body", [] if isinstance(op, ops.Control) else [op]):
+            state = part(state)
+            largest = max(largest, float(state.hidden.abs().max()))
+    return torch.float16 if largest < _ROOMY_STREAM else torch.float32
 
 
 def in_half(piece: Piece, dtypes: Sequence[torch.dtype], embeds: bool) -> Piece:

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from depthc.compiler import ops
 from depthc.compiler.decoder import CachedBlock
+from depthc.compiler.fixed import FixedRouting
 from depthc.compiler.flops import piece_cost
 from depthc.compiler.graphs import EXPERT_PRODUCTS, op_name
 from depthc.compiler.piece import Piece
@@ -22,6 +23,7 @@ from depthc.runtime.staged.schedule import ACTIVE, ROWS, Step
 _MOST_GATES_AT_ONCE = 8
 _CHEAP_GATE = 0.01  # As a share of its span's FLOPs. A dearer one is never scored ahead of need.
 _USUAL_LENGTH = 64
+_UNGATED = (ops.Block, ops.Parallel, ops.Bridge, FixedRouting)
 
 Reader = tuple[int, ops.Op]  # A step's number, and its gate, exit or head.
 
@@ -36,6 +38,7 @@ class Part:
     readers_rows: str | None = None
     embeds: bool = False
     keys_only: bool = False
+    stack: int = 0  # Whose stream it is given.
 
     @property
     def ends(self) -> bool:
@@ -51,20 +54,25 @@ class Plan:
     def __post_init__(self) -> None:
         _check(self.program)
         self._generates = self.program.origin.generates
+        # Tokens that have left with no answer run no more blocks, and still need the head.
+        self._parks = any(isinstance(op, ops.Leave) for op in self.program.body)
+        self._stack = 0
         self._items = in_runs([*self.program.body, self.program.head])
         if not isinstance(self._items[0], tuple):
             self._items.insert(0, ())
         self._groups = self._reading_groups()
         for place, item in enumerate(self._items):
             self.steps.append(self._step(place, item))
+            self._stack += (
+                len(set(self.program.bridges) & set(item)) if isinstance(item, tuple) else 0
+            )
 
     def _step(self, place: int, item: tuple[ops.Op, ...] | ops.Op) -> Step:
         left = any(isinstance(op, ops.Exit | ops.Leave) for op in self._items[:place])
-        active = ACTIVE if left and not self._generates else None
+        active = ACTIVE if left and not self._parks else None
         if isinstance(item, tuple):
             takers = active or (ROWS if left else None)
-            # Tokens that have all left run no more blocks, and still need the head.
-            ahead = self._ahead(place + 1, heads=not (left and self._generates))
+            ahead = self._ahead(place + 1, heads=not (left and self._parks))
             part = Part(item, ahead, takers, active, embeds=place == 0)
             return Step("run", self._add(part), idle=self._idle(item) if left else None)
         reader = None
@@ -120,6 +128,7 @@ class Plan:
         return self._add(Part(tuple(body), keys_only=True)) if leaves_keys else None
 
     def _add(self, part: Part) -> int:
+        part = replace(part, stack=self._stack)
         if part not in self.parts:
             self.parts.append(part)
         return self.parts.index(part)
@@ -133,7 +142,7 @@ def cached_blocks(body: Sequence[ops.Op]) -> list[CachedBlock]:
 
 def in_runs(body: Sequence[ops.Op]) -> list[tuple[ops.Op, ...] | ops.Op]:
     """With each run of ungated ops as one tuple."""
-    runs = itertools.groupby(body, lambda op: isinstance(op, ops.Block | ops.Parallel))
+    runs = itertools.groupby(body, lambda op: isinstance(op, _UNGATED))
     return [item for plain, run in runs for item in ([tuple(run)] if plain else run)]
 
 

@@ -38,16 +38,24 @@ class Ports:
             self.sizes[axis.name or ""] = [axis.low, max(axis.low, min(shapes.length, most)), most]
         inputs = placeholders(pieces.embedding.graph)
         (self._of_tokens if program.origin.generates else self._of_rows)(inputs)
-        self.sizes[names.ROWS] = self.sizes[names.ACTIVE] = self.sizes[
-            self._symbols[dims(inputs[0])[0]]
-        ]
+        rows, self._streams = self.sizes[self._symbols[dims(inputs[0])[0]]], []
         self._types.update((rows, (torch.int32, [rows])) for rows in (names.ROWS, names.ACTIVE))
-        made = zip([names.HIDDEN, *pieces.sides], results(pieces.embedding.graph), strict=True)
-        for name, node in [
-            *((names.INPUT.format(n), node) for n, node in enumerate(inputs)),
-            *made,
-        ]:
-            dtype = pieces.stream if name == names.HIDDEN else value(node).dtype
+        self._add((names.INPUT.format(n), node) for n, node in enumerate(inputs))
+        leads = [
+            (pieces.embedding, pieces.embedded),
+            *((b.piece, b.row_axes) for b in program.bridges),
+        ]
+        for piece, sides in leads:
+            self._add(zip([names.HIDDEN, *sides], results(piece.graph), strict=True))
+            self._streams.append(dict(self._types))
+        if program.routes_tokens:
+            length = self._types[names.HIDDEN][1][1]
+            rows = [a * b for a, b in zip(rows, self.sizes.get(length, [length] * 3), strict=True)]
+        self.sizes[names.ROWS] = self.sizes[names.ACTIVE] = [1, *rows[1:]]
+
+    def _add(self, made: Iterable[tuple[str, fx.Node]]) -> None:
+        for name, node in made:
+            dtype = self.pieces.stream if name == names.HIDDEN else value(node).dtype
             self._types[name] = dtype, list(map(self._size, dims(node)))
 
     def dtype(self, name: str) -> torch.dtype:
@@ -56,13 +64,13 @@ class Ports:
         known = {names.PAST: self.pieces.narrow, names.EARLIER: torch.float32}
         return known.get(kind) or self._types[name][0]
 
-    def port(self, name: str, visits: Sequence[CachedBlock]) -> Port:
+    def port(self, name: str, visits: Sequence[CachedBlock], stack: int = 0) -> Port:
         kind, shape = name.rstrip(string.digits), list[Any]()
         if kind + "{}" == names.PAST:
             shape = ["past", "batch", *self.slot(visits[int(name[len(kind) :])]).shape]
         elif kind + "{}" == names.EARLIER:
             shape = list(map(self._size, dims(results(self.pieces.program.head.piece.graph)[0])))
-        return Port(bound_as(self.dtype(name)), shape or self._types[name][1])
+        return Port(bound_as(self.dtype(name)), shape or self._streams[stack][name][1])
 
     def slot(self, block: CachedBlock) -> Port:
         return Port(
@@ -76,14 +84,21 @@ class Ports:
         for place, op in part.readers:
             width = gate_width(op.gate) if isinstance(op, ops.Control) else 0
             reads[str(place)], start = [start, start + width], start + width
-        ports = {name: self.port(name, visits) for name in inputs}
+        ports = {name: self.port(name, visits, part.stack) for name in inputs}
         return Stage(f"stage-{number}.onnx", ports, list(outputs), reads, len(visits))
 
     def schedule(self, plan: Plan, stages: list[Stage], precision: str) -> Schedule:
         """The last of the stages is the probe."""
         slots = list(map(self.slot, every_visit(plan))) if plan.program.origin.generates else None
         return Schedule(
-            stages, plan.steps, self.sizes, precision, slots, self._tables(), len(stages) - 1
+            stages,
+            plan.steps,
+            self.sizes,
+            precision,
+            slots,
+            self._tables(),
+            len(stages) - 1,
+            routes_tokens=plan.program.routes_tokens,
         )
 
     def _tables(self) -> dict[str, int]:

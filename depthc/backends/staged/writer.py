@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, Self
 
 import torch
@@ -16,8 +16,8 @@ from depthc.backends.staged.plan import Part, cached_blocks
 from depthc.compiler import ops
 from depthc.compiler.attention import ATTENDED
 from depthc.compiler.decoder import CachedBlock
-from depthc.compiler.graphs import dims
-from depthc.compiler.piece import HIDDEN, MASK, Piece
+from depthc.compiler.graphs import dims, results
+from depthc.compiler.piece import HIDDEN, MASK, QUERIES, Piece
 from depthc.compiler.program import Program
 from depthc.runtime.staged import schedule as names
 
@@ -46,7 +46,10 @@ class Pieces:
         self.width = dims(program.embed.piece.stream)[-1]
         generates = program.origin.generates
         self.embedding = program.embed.piece if generates else glue.with_mask(program.embed)
-        self.sides = {**program.embed.row_axes, **({} if generates else {MASK: 0})}
+        self.embedded = {**program.embed.row_axes, **({} if generates else {MASK: 0})}
+        self.sides = {
+            n: a for lead in program.bridges for n, a in lead.row_axes.items()
+        } | self.embedded
         self.unspread = functools.cache(glue.unspread)
         self.merged, self._in_half = functools.cache(merged), functools.cache(in_half)
 
@@ -55,6 +58,8 @@ class Pieces:
         return piece if is_exact else self._in_half(piece, dtypes, piece is self.embedding)
 
     def writer(self, maker: Maker) -> Writer:
+        if self.program.routes_tokens:
+            return GridWriter(self, maker)
         return (TokenWriter if self.program.origin.generates else Writer)(self, maker)
 
 
@@ -99,7 +104,10 @@ class Writer:
         inputs = [self.get(names.INPUT.format(n)) for n in range(len(piece.input_names))]
         hidden, *sides = self.call(piece, inputs, "embed")
         self.give(HIDDEN, self.maker.cast(hidden, self.pieces.stream))
-        for name, side in zip(self.pieces.sides, sides, strict=True):
+        self._give_sides(self.pieces.embedded, sides)
+
+    def _give_sides(self, named: Iterable[str], sides: Sequence[Any]) -> None:
+        for name, side in zip(named, sides, strict=True):
             is_float = self.maker.dtype(side).is_floating_point
             self.give(name, self.maker.cast(side, torch.float32) if is_float else side)
 
@@ -107,7 +115,13 @@ class Writer:
         read = self.view(takers)
         hidden = read(HIDDEN)
         for op in body:
-            hidden = self._side_by_side(op, lambda b: self._block(b, _with(read, HIDDEN, hidden)))  # noqa: B023
+            here = _with(read, HIDDEN, hidden)
+            if isinstance(op, ops.Bridge):
+                hidden, *sides = self.named(op.piece, here, "bridge")
+                hidden = self.maker.cast(hidden, self.pieces.stream)
+                self._give_sides(op.row_axes, sides)
+            else:
+                hidden = self._side_by_side(op, functools.partial(self._block, read=here))
         self._put_back(hidden, None if self.head_follows else takers)
         if takers is not None:
             self._views[takers] = _with(read, HIDDEN, hidden)
@@ -240,6 +254,54 @@ class TokenWriter(Writer):
             positions = [self.get(names.POSITIONS), self.get(names.PAST_POSITIONS)]
             (self.values[name],) = self.call(glue.in_view(block.attention), positions, "mask")
         return self.values[name]
+
+
+class GridWriter(Writer):
+    """For a model without a cache whose tokens take their own routes. Its rows are the grid's."""
+
+    def through(self, body: Sequence[Any], takers: str | None) -> None:
+        for block in body:
+            read: Read = self.get
+            label, hidden = f"block{block.index}", self._flat(self.get(HIDDEN))
+            own = self._taken(hidden, takers)
+            if block.query is not None:
+                (queries,) = self.call(block.query, [own], label)
+                if takers is not None:
+                    (blank,) = self.call(
+                        glue.blank(dims(results(block.query.graph)[0])[2]), [hidden], "grid"
+                    )
+                    blank = self.maker.cast(blank, self.maker.dtype(queries))
+                    queries = self.maker.put(blank, self.get(takers), queries)
+                read = _with(read, QUERIES, self._grid(queries))
+            _, *mixed = self.named(block.mix, read, label)
+            inputs = [own, *(self._taken(self._flat(part), takers) for part in mixed)]
+            own = self.maker.cast(self.call(block.piece, inputs, label)[0], self.pieces.stream)
+            self.give(
+                HIDDEN,
+                self._grid(
+                    own if takers is None else self.maker.put(hidden, self.get(takers), own)
+                ),
+            )
+
+    def read(self, readers: Sequence[ops.Op], rows: str | None) -> None:
+        if isinstance(head := readers[0], ops.Head) and rows is None:  # No exit has answered.
+            self._answer(self.named(head.piece, self.get, "head"))
+        else:
+            super().read(readers, rows)
+
+    def view(self, rows: str | None) -> Read:
+        hidden = self._taken(self._flat(self.get(HIDDEN)), rows)
+        (real,) = self.call(glue.all_real(self.pieces.width), [hidden], "gate")
+        return {HIDDEN: hidden, MASK: real}.__getitem__
+
+    def _taken(self, tokens: Any, rows: str | None) -> Any:
+        return tokens if rows is None else self.maker.take(tokens, self.get(rows), 0)
+
+    def _flat(self, grid: Any) -> Any:
+        return self.call(glue.as_tokens(), [grid], "grid")[0]
+
+    def _grid(self, tokens: Any) -> Any:
+        return self.call(glue.as_grid(), [tokens, self.get(MASK)], "grid")[0]
 
 
 def _with(read: Read, name: str, value: Any) -> Read:

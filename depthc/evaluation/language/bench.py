@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,12 @@ from depthc.evaluation.bench import Load
 from depthc.evaluation.language.corpus import perplexity
 from depthc.evaluation.language.likelihood import Ids
 from depthc.evaluation.language.tasks import Task, scorer
-from depthc.evaluation.language.timing import time_generation
+from depthc.evaluation.language.timing import decoding_costs, time_generation
 from depthc.evaluation.report import environment
 from depthc.runtime.generation import Decoding, exactly
 from depthc.runtime.language import LanguageModel
 from depthc.runtime.model import CompiledModel
+from depthc.runtime.staged.dispatcher import Dispatcher
 from depthc.runtime.timer import speedup, with_spread
 
 _PROMPT_TOKENS, _NEW_TOKENS = 128, 64
@@ -55,7 +57,7 @@ class LanguageBench:
                 for name, found in results.items()
             },
             "generated": {name: self._writing(model, original) for name, model in models.items()},
-            "latency": [self._latency(models, size) for size in self.load.batch_sizes],
+            "latency": [self._latency(models, results, size) for size in self.load.batch_sizes],
             "environment": environment(self.load.threads, self.fast.engine),
         }
 
@@ -74,7 +76,9 @@ class LanguageBench:
             "perplexity_under_original": perplexity(judged),
         }
 
-    def _latency(self, models: dict[str, LanguageModel], size: int) -> dict[str, Any]:
+    def _latency(
+        self, models: dict[str, LanguageModel], results: dict[str, Any], size: int
+    ) -> dict[str, Any]:
         prompts = self.prompts
         batches = [prompts[start : start + size] for start in range(0, len(prompts), size)]
         starts = {name: functools.partial(self._decoding, model) for name, model in models.items()}
@@ -85,4 +89,12 @@ class LanguageBench:
             times = {name: getattr(taken, phase) for name, taken in seconds.items()}
             found[phase] = {name: with_spread(count / t.sum(axis=1)) for name, t in times.items()}
             found[phase]["speedup"] = speedup(times["dense"], times["compiled"])
+        if isinstance(self.fast.engine, Dispatcher):
+            engines = {name: model.engine for name, model in models.items()}
+            blocks = {name: own.mean_blocks for name, own in results.items()}
+            by_prompt = self.fast.language.routes_by_prompt
+            start = functools.partial(
+                Decoding, options=exactly(self.new), routes_by_prompt=by_prompt
+            )
+            found["costs"] = asdict(decoding_costs(engines, batches[:1], start, blocks))
         return found

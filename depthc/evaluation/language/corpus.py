@@ -18,12 +18,12 @@ _PROMPT_SHARE = 8  # Where routes come from the prompt, it is one part in this m
 def windows(examples: Sequence[Example], encoder: TextEncoder, size: int) -> list[list[int]]:
     """The texts are joined, one to a line. Each window starts with the last one's last token."""
     for example in examples:
-        if not isinstance(example.text, str):
+        if not isinstance(example.input, str):
             raise DataError(
                 f"{example.place} has two texts, and a language model reads one. Name its column "
                 "with --text-column."
             )
-    lines = [f"{example.text}".removesuffix("\n") + "\n" for example in examples]
+    lines = [f"{example.input}".removesuffix("\n") + "\n" for example in examples]
     ids = encoder.whole("".join(line for line in lines if line.strip()), special_tokens=False)
     if len(ids) < 2:
         raise DataError("The data has no text to predict: it needs at least two tokens.")

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from depthc.errors import DataError
-from depthc.evaluation.data import Columns, as_records, examples_of
+from depthc.evaluation.data import Columns, examples_of
 from depthc.evaluation.language.answers import final_answer, same_answer
 from depthc.evaluation.language.corpus import as_requests, joined, perplexity, windows
 from depthc.evaluation.language.likelihood import Ids, Scored, Scorer, encode_pair
 from depthc.evaluation.language.questions import Question, fields_of, read_question
+from depthc.evaluation.records import records_of
 from depthc.evaluation.running import sample_rows
 from depthc.progress import track
 from depthc.runtime.language import LanguageModel, Prompt
@@ -128,7 +129,8 @@ def read_task(
     """Without a name, the file's fields tell. `limit` draws that many questions or windows."""
     if name not in (None, *TASKS):
         raise DataError(f"No task {name!r}; expected one of {', '.join(TASKS)}.")
-    records, source = as_records(data)
+    found, source = records_of(data)
+    records = list(found)
     fields = fields_of(records[0][1])
     name = name or (
         "choice" if "choices" in fields else "answer" if "answer" in fields else TASKS[0]

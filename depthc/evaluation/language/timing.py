@@ -13,6 +13,9 @@ import numpy as np
 
 from depthc.evaluation.language.likelihood import Ids
 from depthc.progress import track
+from depthc.runtime.generation import Decoding
+from depthc.runtime.staged.costs import Costs
+from depthc.runtime.timing import latency
 
 # From a batch of prompts to something that takes one step of generation each time it is advanced.
 Start = Callable[[Sequence[Ids]], Iterable[Any]]
@@ -56,3 +59,15 @@ def _in_lockstep(
             seconds[name].append(time.perf_counter() - began)
         running.rotate()
     return seconds
+
+
+def decoding_costs(
+    engines: Mapping[str, Any],
+    batches: Sequence[Sequence[Ids]],
+    start: Callable[[Any, Sequence[Ids]], Decoding],
+    blocks: Mapping[str, float],
+) -> Costs:
+    """Of one step on a staged engine. `engines` and `blocks` are as for `latency`."""
+    feeds = [{"prompts": batch} for batch in batches]
+    found = latency(engines, feeds, 1, blocks, call=lambda e, f: start(e, f["prompts"]).finish())
+    return Costs(**found["costs"])

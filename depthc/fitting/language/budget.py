@@ -16,28 +16,32 @@ from scipy import stats
 from depthc.backends.target import Build, Target
 from depthc.errors import PolicyError
 from depthc.evaluation.language.likelihood import Scored
-from depthc.evaluation.language.timing import time_generation
+from depthc.evaluation.language.timing import decoding_costs, time_generation
 from depthc.evaluation.promise import Promise
 from depthc.fitting.budget import Budget
 from depthc.fitting.findings import describe
-from depthc.fitting.judge import Judge, Verdict
+from depthc.fitting.judge import Judge, Verdict, estimated_gain
+from depthc.fitting.language.pricing import paying_gates
 from depthc.fitting.language.reading import Reading
 from depthc.fitting.language.texts import WINDOW, split_text
 from depthc.fitting.language.training import Imitation, LanguageTraining, language_recipe
-from depthc.fitting.outcome import Fitted
+from depthc.fitting.outcome import Fitted, Outcome
 from depthc.fitting.selection import passing_prefix
 from depthc.fitting.subject import Subject
 from depthc.fitting.tuning import stage_tokens
+from depthc.fitting.workshop import Workshop
 from depthc.passes.pipeline import apply_policy
 from depthc.policies.policy import Policy
 from depthc.policies.rules import Rule, Skip, Weights
 from depthc.runtime.generation import Decoding, exactly
+from depthc.runtime.staged.costs import Costs
 from depthc.runtime.timer import speedup
 
 _LEAST_HELD_OUT = 16  # Windows: with fewer, their spread is not known well enough.
 _TRAINED_SHARES = {False: 0.9, True: 0.8}  # Of the FLOPs, by whether the blocks are tuned.
 # Added to every gate's score, from the safest point to the boldest.
 _SHIFTS = (8, 4, 2, 1, 0.5, 0, -0.5, -1, -2, -4)
+_PRICED_WINDOWS = 4
 _TIMED_ROWS, _TIMED_TOKENS, _TIMED_ROUNDS = 2, 32, 3
 
 
@@ -53,6 +57,7 @@ def fit_language(budget: Budget, subject: Subject, target: Target) -> Fitted:
     recipe = language_recipe(flops=_TRAINED_SHARES[budget.tune], backbone=backbone)
     rules = kind(subject, split, recipe, None, budget.checkpoints, drops_blocks=False).learn().rules
     promise, reading = budget.promise, Reading(subject, split.holdout)
+    workshop = Workshop(subject, target)
 
     def trial(policy: Policy) -> str | None:
         scored = reading.interpreted(apply_policy(subject.captured, policy), "Trying a setting")
@@ -63,10 +68,17 @@ def fit_language(budget: Budget, subject: Subject, target: Target) -> Fitted:
         loss = worst_loss(promise, scored, reading.original)
         return Verdict(outcome, reading.quality(scored), loss, promise.excess(loss))
 
-    judge = Judge(
-        subject, target, test, functools.partial(_gain, reading, budget.batch_size), budget.costs
-    )
-    verdict = judge.best(*passing_prefix((_shifted(rules, shift) for shift in _SHIFTS), trial))
+    def gain(outcome: Outcome) -> float:
+        batches = _prompts(reading, budget.batch_size)
+        if budget.costs is None:
+            return _decoding_gain(outcome.build, workshop.dense, batches)
+        return estimated_gain(outcome, budget.costs, lambda e: _start(e, batches[0]).finish())
+
+    points = (_shifted(rules, shift) for shift in _SHIFTS)
+    if costs := budget.costs or _measured_costs(workshop, reading, budget.batch_size):
+        sample = Reading(subject, split.fit[:_PRICED_WINDOWS])
+        points = (paying_gates(p, sample, costs, budget.batch_size) for p in points)
+    verdict = Judge(workshop, test, gain).best(*passing_prefix(points, trial))
     findings = describe(verdict, budget, split, "approximate t")
     return Fitted(verdict.outcome.build, verdict.outcome.policy, findings)
 
@@ -96,16 +108,29 @@ def _shifted(rules: Sequence[Rule], shift: float) -> Policy:
     return Policy(*(rule for rule in rules if isinstance(rule, Weights)), *skips)
 
 
-def _gain(reading: Reading, size: int, gated: Build, dense: Build) -> float:
-    """In decoding."""
+def _prompts(reading: Reading, size: int) -> list[list[Sequence[int]]]:
+    """In batches."""
     rows = [tokens.ids for _, tokens in reading.rows]
     length = min(_TIMED_TOKENS, len(rows[0]) // 2)
     prompts = [rows[index % len(rows)][:length] for index in range(_TIMED_ROWS * size)]
-    batches = [prompts[start : start + size] for start in range(0, len(prompts), size)]
+    return [prompts[start : start + size] for start in range(0, len(prompts), size)]
 
-    def start(build: Any, batch: Sequence[Sequence[int]]) -> Decoding:
-        return Decoding(build.engine, batch, exactly(length), routes_by_prompt=False)
 
-    starts = {"gated": functools.partial(start, gated), "dense": functools.partial(start, dense)}
+def _start(engine: Any, batch: Sequence[Sequence[int]]) -> Decoding:
+    return Decoding(engine, batch, exactly(len(batch[0])), routes_by_prompt=False)
+
+
+def _decoding_gain(gated: Build, dense: Build, batches: Sequence[Any]) -> float:
+    builds = {"gated": gated, "dense": dense}
+    starts = {name: functools.partial(_start, build.engine) for name, build in builds.items()}
+    if gated.target.device != "cpu":  # So that every shape has its graph.
+        time_generation(starts, batches, 1)
     seconds = time_generation(starts, batches, _TIMED_ROUNDS)
     return speedup(seconds["dense"].decode, seconds["gated"].decode)["median"]
+
+
+def _measured_costs(workshop: Workshop, reading: Reading, size: int) -> Costs | None:
+    if not workshop.target.has_its_gpu:
+        return None
+    engines, blocks = {"compiled": workshop.dense.engine}, {"compiled": reading.subject.block_count}
+    return decoding_costs(engines, _prompts(reading, size), _start, blocks)

@@ -16,7 +16,7 @@ from depthc.evaluation.language.corpus import as_requests, joined, perplexity
 from depthc.evaluation.language.likelihood import Scored, Scorer
 from depthc.fitting.observe import on_fitting_device
 from depthc.fitting.outcome import Outcome
-from depthc.fitting.split import Row
+from depthc.fitting.split import Item
 from depthc.fitting.subject import Subject
 from depthc.policies.policy import Policy
 
@@ -24,7 +24,7 @@ from depthc.policies.policy import Policy
 @dataclass(frozen=True)
 class Reading:
     subject: Subject
-    rows: Sequence[Row]
+    rows: Sequence[Item]
 
     @cached_property
     def original(self) -> list[Scored]:

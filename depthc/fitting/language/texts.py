@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from depthc.errors import DataError
 from depthc.evaluation.data import Example
 from depthc.evaluation.language.corpus import windows
-from depthc.fitting.split import Row, Split
+from depthc.fitting.split import Item, Split
 from depthc.runtime.text import TextEncoder, Tokens
 
 WINDOW = 256
@@ -24,9 +24,9 @@ def split_text(
     least_held_out: int = 1,
 ) -> Split:
     """The default holdout is the data's end, because neighbouring windows share their subject."""
-    held = {example.text: example for example in holdout or ()}
-    own = {example.text: example for example in data if example.text not in held}
-    repeats = sum(bool(e.text) for e in [*data, *(holdout or ())]) - sum(map(bool, held | own))
+    held = {example.input: example for example in holdout or ()}
+    own = {example.input: example for example in data if example.input not in held}
+    repeats = sum(bool(e.input) for e in [*data, *(holdout or ())]) - sum(map(bool, held | own))
     fit = _rows(list(own.values()), encoder, size)
     count = 0 if holdout else max(least_held_out, min(len(fit) // 10, _MOST_HELD_OUT))
     tested = _rows(list(held.values()), encoder, size) if holdout else fit[-count:]
@@ -39,7 +39,7 @@ def split_text(
     return Split(fit, tested, repeats)
 
 
-def _rows(examples: Sequence[Example], encoder: TextEncoder, size: int) -> list[Row]:
+def _rows(examples: Sequence[Example], encoder: TextEncoder, size: int) -> list[Item]:
     return [
         (Example("", None, f"window {index}"), Tokens(ids, [0] * len(ids)))
         for index, ids in enumerate(windows(examples, encoder, size))

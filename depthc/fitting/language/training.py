@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from depthc.backends.target import Target
+from depthc.compiler.program import Program
 from depthc.errors import TrainingError
 from depthc.evaluation.data import Example
-from depthc.fitting.language.damage import least_needed
+from depthc.fitting.damage import least_needed
 from depthc.fitting.language.reading import Reading
 from depthc.fitting.language.texts import WINDOW, split_text
 from depthc.fitting.outcome import Fitted, build_policy
@@ -26,8 +28,9 @@ from depthc.policies.policy import Policy
 from depthc.policies.rules import Chain, Exit, Loop, Rule, Skip
 from depthc.runtime.text import Tokens
 from depthc.training.checkpoint import Checkpoints
-from depthc.training.learner import LanguageLearner
+from depthc.training.learner import Gating, LanguageLearner, Learner
 from depthc.training.lessons import Lessons
+from depthc.training.objective import Objective
 
 _DEFAULTS = {"epochs": 1, "batch_size": 4, "window": WINDOW, "warmup": 0}
 _DEFAULT_FLOPS = 0.8
@@ -38,8 +41,6 @@ _BORDER = 2  # This many blocks on either side of what the share allows get a ga
 @dataclass(frozen=True)
 class LanguageTraining(Training):
     drops_blocks: bool = True  # If not, opening every gate gives the dense model back.
-
-    learner = LanguageLearner
 
     @classmethod
     def of(
@@ -69,6 +70,9 @@ class LanguageTraining(Training):
         findings = describe_training(outcome, reading.quality(scored), learned, self.split)
         return Fitted(outcome.build, policy, findings)
 
+    def _learner(self, program: Program, lessons: Lessons, gating: Gating | None) -> Learner:
+        return LanguageLearner(program, lessons, Objective(self.subject.task), gating)
+
     def _preset(self) -> Preset:
         preset = super()._preset()
         if self.recipe.backbone is None and preset.backbone == "full":
@@ -92,7 +96,9 @@ class LanguageTraining(Training):
         # A gate far from the border would never open, and its block would still make keys.
         dropped = max(0, math.floor(shut) - _BORDER) * self.drops_blocks
         shut -= dropped * plan[1].keys_cost / flops.sum() / saving
-        order = least_needed(self.subject, self._rows, math.ceil(shut) + _BORDER)
+        order = list(
+            itertools.islice(least_needed(self.subject, self._rows), math.ceil(shut) + _BORDER)
+        )
         for rank, block in enumerate(order):
             skips[block].gate.score.bias.fill_(rank + 0.5 - shut)
         chain = Chain(sorted(set(range(len(skips))).difference(order[:dropped])))

@@ -25,6 +25,7 @@ class Call:
         self, stages: Stages, schedule: Schedule, values: dict[str, Any], count: int
     ) -> None:
         self.stages, self.schedule, self.values, self.count = stages, schedule, values, count
+        self.grid: tuple[int, ...] = (count,)  # How its rows are laid out.
         self.active = np.arange(count, dtype=np.int32)
         self.answers: list[np.ndarray] = []
         self.route: list[np.ndarray] = []

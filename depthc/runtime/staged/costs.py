@@ -54,7 +54,7 @@ class Costs:
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise DataError(
                 f"{path} holds no costs ({summary_of(error)}). Expected the JSON from a bundle, or "
-                "from depthc bench --json on a classifier for a GPU."
+                "from depthc bench --json on an artifact for a GPU."
             ) from error
         return costs
 

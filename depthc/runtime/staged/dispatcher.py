@@ -12,6 +12,7 @@ from depthc.runtime.engine import Engine
 from depthc.runtime.signature import ROUTE_OUTPUT, Signature
 from depthc.runtime.staged import schedule as names
 from depthc.runtime.staged.call import Call, rounded
+from depthc.runtime.staged.grid import GridCall
 from depthc.runtime.staged.schedule import Schedule, Stages
 from depthc.runtime.staged.tokens import TokenCall, new_cache
 
@@ -65,18 +66,22 @@ class Dispatcher:
     def run_part(self, feed: Arrays, cache: Sequence[Any] | None) -> dict[str, np.ndarray]:
         signature, padded = self.signature, feed if cache is not None else self._lengthened(feed)
         inputs = {names.INPUT.format(n): padded[s.name] for n, s in enumerate(signature.inputs)}
-        if cache is None:
+        call: Call
+        if self.schedule.routes_tokens:
+            call = GridCall(self.stages, self.schedule, inputs, signature.real(padded))
+        elif cache is None:
             call = Call(self.stages, self.schedule, inputs, len(inputs[names.INPUT.format(0)]))
         else:
             call = TokenCall(self.stages, self.schedule, feed, cache)
         self._check_ids(call.values)
         self._finish(call)
         outputs = dict(zip(signature.outputs, call.answers))
-        for name in signature.per_token_outputs if padded is not feed else ():
-            outputs[name] = outputs[name][:, : signature.lengths(feed)[1]]
         if call.route:
-            grid = feed["input_ids"].shape if cache is not None else (call.count,)
+            grid = feed["input_ids"].shape if cache is not None else call.grid
             outputs[ROUTE_OUTPUT] = np.stack(call.route, axis=1).reshape(*grid, -1)
+        by_token = signature.per_token_outputs + [ROUTE_OUTPUT] * self.schedule.routes_tokens
+        for name in by_token if padded is not feed else ():
+            outputs[name] = outputs[name][:, : signature.lengths(feed)[1]]
         return outputs
 
     def _check_ids(self, values: Arrays) -> None:

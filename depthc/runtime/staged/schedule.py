@@ -61,6 +61,7 @@ class Schedule:
     tables: dict[str, int]  # For an input of ids, the rows of the table that it looks up.
     probe: int  # A stage that does next to nothing, to time a round trip with.
     single: int | None = None  # The whole program for one row, with If and Loop.
+    routes_tokens: bool = False  # Whether, with no cache, its rows are the places of a grid.
 
     def write(self, folder: Path) -> None:
         (folder / SCHEDULE_FILE).write_text(json.dumps(asdict(self)), encoding="utf-8")

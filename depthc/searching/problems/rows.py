@@ -12,11 +12,12 @@ from torch.nn import functional
 
 from depthc.compiler.state import State
 from depthc.evaluation.data import Example
-from depthc.evaluation.labels import has_labels, read_labels
 from depthc.evaluation.running import mean_blocks, run_rows, work_done
-from depthc.evaluation.tasks import REGRESSION_TOLERANCE, Regressor
+from depthc.evaluation.scoring import truth_of
+from depthc.evaluation.scoring.rows import REGRESSION_TOLERANCE
 from depthc.fitting.subject import Subject
 from depthc.runtime.model import CompiledModel
+from depthc.runtime.tasks import Regressor
 from depthc.searching.prefixes import Visit
 from depthc.searching.problems.problem import Answer, Batch, Problem, Walk
 
@@ -26,12 +27,12 @@ class RowProblem(Problem):
 
     def __init__(self, subject: Subject, examples: Sequence[Example]) -> None:
         self.subject, task = subject, subject.task
-        self.prompts = subject.encoder.encode([example.text for example in examples])
+        self.prompts = subject.encode(examples)  # type: ignore[assignment]
         self.levels = [None] * len(examples)
-        self.keys = self.values(read_labels(examples, task)) if has_labels(examples) else None
+        self.keys = None if (truth := truth_of(task, examples)) is None else self.values(truth)
         self.has_confidence = not isinstance(task, Regressor)
         if isinstance(task, Regressor):
-            spread = np.std(self.keys or subject.original_logits(self.prompts))
+            spread = np.std(self.keys or subject.original_readings(self.prompts))
             self.tolerance = REGRESSION_TOLERANCE * float(spread)
 
     def values(self, decided: np.ndarray) -> list[Any]:

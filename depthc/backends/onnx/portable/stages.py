@@ -43,7 +43,7 @@ def write_stages(
     ports, graphs = Ports(pieces, shapes), _Graphs(target, precision)
     stages = []
     for number, part in enumerate(plan.parts):
-        port = functools.partial(ports.port, visits=cached_blocks(part.body))
+        port = functools.partial(ports.port, visits=cached_blocks(part.body), stack=part.stack)
         model = graphs.add(ports, port, lambda maker: pieces.writer(maker).stage(part))  # noqa: B023
         stages.append(ports.stage(number, part, *_names(model)))
     probe = graphs.add(
@@ -52,18 +52,24 @@ def write_stages(
         lambda maker: {names.SCORES: maker.cast(maker.input(names.ROWS), torch.float32)},
     )
     stages.append(ports.stage(len(stages), Part(), *_names(probe)))
-    schedule, visits = ports.schedule(plan, stages, precision), every_visit(plan)
+    schedule = ports.schedule(plan, stages, precision)
+    if not program.routes_tokens:  # Even in one row, the number of tokens in a branch would vary.
+        single = _single(plan, ports, graphs)
+        schedule = replace(schedule, stages=[*stages, single], single=len(stages))
+    graphs.save(folder, [stage.file for stage in schedule.stages])
+    schedule.write(folder)
+    return schedule
+
+
+def _single(plan: Plan, ports: Ports, graphs: _Graphs) -> Stage:
+    program, pieces, visits = plan.program, ports.pieces, every_visit(plan)
 
     def of_one(name: str) -> Port:
         port, ones = ports.port(name, visits), _ONE_TOKEN if program.origin.generates else _ONE_ROW
         return replace(port, shape=[1 if size in ones else size for size in port.shape])
 
     inputs, outputs = _names(graphs.add(ports, of_one, lambda maker: Single(pieces, maker).write()))
-    single = Stage(MODEL_FILE, {name: of_one(name) for name in inputs}, outputs, {}, len(visits))
-    schedule = replace(schedule, stages=[*stages, single], single=len(stages))
-    graphs.save(folder, [stage.file for stage in schedule.stages])
-    schedule.write(folder)
-    return schedule
+    return Stage(MODEL_FILE, {name: of_one(name) for name in inputs}, outputs, {}, len(visits))
 
 
 class _Graphs:

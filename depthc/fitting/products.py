@@ -1,16 +1,32 @@
-"""Sends float32 linear layers to oneDNN. torch's default, MKL, takes twice as long on AMD."""
+"""Where fitting computes, and the fastest way to multiply there."""
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
+from depthc.training.loop import bf16_is_faster
+
 _LEAST_WEIGHTS = 1 << 16  # Below this, making a kernel for each new shape costs more than it saves.
 
 
+def fitting_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def fast_products(rough_width: int = 0) -> AbstractContextManager[Any]:
+    """Without gradients. Given the model's width, it uses bf16 if that is faster."""
+    device = fitting_device()
+    rough = bf16_is_faster(device, rough_width)
+    return torch.autocast(device.type, torch.bfloat16) if rough else OneDnnProducts()
+
+
 class OneDnnProducts(TorchFunctionMode):
+    """Sends float32 linear layers to oneDNN. torch's default, MKL, takes twice as long on AMD."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten.linear.default and _suits(*args[:2]):
             x, weight, bias = (*args, None)[:3]

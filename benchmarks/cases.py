@@ -1,0 +1,114 @@
+"""The scoreboard's tasks: a model, and the rows that fit, set the operating point and score it."""
+
+from __future__ import annotations
+
+import json
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+Rows = list[dict[str, Any]]
+Splits = tuple[Rows, Rows | None, Rows]  # With no holdout, Budget takes it from the first.
+_PASSAGES = 5
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    optimum_task: str
+    splits: Callable[[Path], Splits]
+    large_batch: int = 32
+    tune: bool = False
+    max_drop: float = 0.01
+
+
+def _read(file: Path) -> Rows:
+    """Shuffled, because files are often in order of class. Images get their whole paths."""
+    rows = [json.loads(line) for line in file.read_text(encoding="utf-8").splitlines()]
+    for row in (row for row in rows if "file" in row):
+        row["file"] = str(file.parent / row["file"])
+    return random.Random(0).sample(rows, len(rows))
+
+
+def _halves(rows: Rows) -> tuple[Rows, Rows]:
+    return rows[::2], rows[1::2]
+
+
+def _by_article(data: Path) -> list[Rows]:
+    """SQuAD in three parts that share no article."""
+    rows = _read(data / "squad/validation_sample.jsonl")
+    titles = sorted({row["title"] for row in rows})
+    return [[row for row in rows if titles.index(row["title"]) % 3 == n] for n in range(3)]
+
+
+def _queries(rows: Rows) -> Rows:
+    """Each question, with its own paragraph among others of the same article."""
+    queries = []
+    for row in rows:
+        others = {r["context"] for r in rows if r["title"] == row["title"]} - {row["context"]}
+        passages = sorted([row["context"], *sorted(others)[: _PASSAGES - 1]])
+        label = passages.index(row["context"])
+        queries.append({"query": row["question"], "passages": passages, "label": label})
+    return queries
+
+
+def _sentiment(data: Path) -> Splits:
+    train, validation, test = (
+        _read(data / f"sst2/{n}.jsonl") for n in ("train", "validation", "test")
+    )
+    return train[:8000], validation, test
+
+
+def _images(data: Path) -> Splits:
+    fitting, scoring = (
+        _read(data / f"imagenet_{n}/labels.jsonl") for n in ("one_per_class", "val")
+    )
+    return fitting[:200], fitting[200:], scoring
+
+
+def _tags(data: Path) -> Splits:
+    train, validation = (
+        _read(data / f"conll2003/{n}.jsonl") for n in ("train_sample", "validation")
+    )
+    return train, *_halves(validation)
+
+
+def _pairs(data: Path) -> Splits:
+    return _read(data / "stsb/train.jsonl"), *_halves(_read(data / "stsb/validation.jsonl"))
+
+
+def _questions(data: Path) -> Splits:
+    fitting, holdout, scoring = _by_article(data)
+    return fitting, holdout, scoring
+
+
+def _rankings(data: Path) -> Splits:
+    fitting, holdout, scoring = map(_queries, _by_article(data))
+    return fitting, holdout, scoring
+
+
+def _objects(data: Path) -> Splits:
+    unlabelled = [{"file": r["file"]} for r in _read(data / "imagenet_one_per_class/labels.jsonl")]
+    return unlabelled[:32], *_halves(_read(data / "coco_val/labels.jsonl"))
+
+
+CASES = {
+    "sentiment": Case(
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        "text-classification",
+        _sentiment,
+    ),
+    "images": Case("google/vit-base-patch16-224", "image-classification", _images, 16),
+    "tags": Case("dslim/bert-base-NER", "token-classification", _tags, tune=True),
+    "embeddings": Case(
+        "sentence-transformers/all-MiniLM-L12-v2", "feature-extraction", _pairs, tune=True
+    ),
+    "questions": Case(
+        "distilbert/distilbert-base-cased-distilled-squad", "question-answering", _questions, 8
+    ),
+    "reranking": Case("cross-encoder/ms-marco-MiniLM-L6-v2", "text-classification", _rankings, 8),
+    # 50 images cannot show one point, even as a plain estimate.
+    "detection": Case("facebook/detr-resnet-50", "object-detection", _objects, 1, max_drop=0.02),
+}

@@ -1,0 +1,55 @@
+"""Builds a subject's policies for a target, and times them beside the dense model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from depthc.backends.target import Build, Target
+from depthc.evaluation.running import in_arrival_order, sample_rows
+from depthc.fitting.outcome import build_policy
+from depthc.fitting.subject import Subject, step_flops
+from depthc.policies.policy import Policy
+from depthc.runtime.rows import Row, flatten
+from depthc.runtime.timing import latency
+
+_TIMED_FLOPS, _TIMED_ROWS, _TIMED_BATCHES = 1.5e12, (4, 64), 2  # In one dense round.
+_ROUNDS = 2
+
+
+@dataclass(frozen=True)
+class Workshop:
+    subject: Subject
+    target: Target
+
+    @property
+    def has_clock(self) -> bool:
+        """Whether times here say anything of the target's."""
+        return self.target.has_its_gpu or not self.target.is_staged
+
+    @cached_property
+    def dense(self) -> Build:
+        return build_policy(self.subject, Policy(), self.target)
+
+    def build(self, policy: Policy) -> Build:
+        return build_policy(self.subject, policy, self.target) if policy.rules else self.dense
+
+    def feeds(self, rows: Sequence[Row], size: int) -> list[Any]:
+        rows = flatten(rows)
+        count = np.clip(
+            _TIMED_FLOPS / step_flops(self.subject.dense_plan, rows).sum(), *_TIMED_ROWS
+        )
+        rows = sample_rows(rows, max(int(count), _TIMED_BATCHES * size), size)
+        return in_arrival_order(self.subject.encoder, rows, size)
+
+    def latency(self, build: Build, rows: Sequence[Row], size: int) -> dict[str, Any]:
+        engines = {"compiled": build.engine, "dense": self.dense.engine}
+        blocks = dict.fromkeys(engines, self.subject.block_count)
+        return latency(engines, self.feeds(rows, size), _ROUNDS, blocks)
+
+    def gain(self, build: Build, rows: Sequence[Row], size: int) -> float:
+        return self.latency(build, rows, size)["speedup"]["median"]
