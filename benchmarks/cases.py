@@ -17,7 +17,7 @@ _PASSAGES = 5
 @dataclass(frozen=True)
 class Case:
     model: str
-    optimum_task: str
+    optimum_task: str | None  # None where Optimum has no class for the model.
     splits: Callable[[Path], Splits]
     large_batch: int = 32
     tune: bool = False
@@ -72,7 +72,14 @@ def _tags(data: Path) -> Splits:
     train, validation = (
         _read(data / f"conll2003/{n}.jsonl") for n in ("train_sample", "validation")
     )
-    return train, *_halves(validation)
+    # The model knows its training rows by heart. Other news shows what it makes of new names.
+    news = [
+        row[n].split()
+        for row in _read(data / "mrpc/train.jsonl")
+        for n in ("sentence1", "sentence2")
+    ]
+    unlabelled = [{"tokens": tokens} for tokens in [*(row["tokens"] for row in train), *news]]
+    return unlabelled, *_halves(validation)
 
 
 def _pairs(data: Path) -> Splits:
@@ -110,5 +117,5 @@ CASES = {
     ),
     "reranking": Case("cross-encoder/ms-marco-MiniLM-L6-v2", "text-classification", _rankings, 8),
     # 50 images cannot show one point, even as a plain estimate.
-    "detection": Case("facebook/detr-resnet-50", "object-detection", _objects, 1, max_drop=0.02),
+    "detection": Case("facebook/detr-resnet-50", None, _objects, 1, max_drop=0.02),
 }

@@ -1,18 +1,26 @@
-"""Runs in Optimum's own environment: optimum_export.py MODEL FOLDER PRECISION."""
+"""Runs in Optimum's own environment: optimum_export.py MODEL FOLDER PRECISION TASK."""
 
 import sys
 import tempfile
 from pathlib import Path
 
 from onnxruntime.quantization import quantize_dynamic
-from optimum.onnxruntime import ORTModelForSequenceClassification, ORTOptimizer
+from optimum import onnxruntime as optimum
 from optimum.onnxruntime.configuration import AutoOptimizationConfig
 
-model, folder, precision = sys.argv[1:]
-exported = ORTModelForSequenceClassification.from_pretrained(model, export=True)
+HEADS = {
+    "text-classification": "SequenceClassification",
+    "token-classification": "TokenClassification",
+    "question-answering": "QuestionAnswering",
+    "feature-extraction": "FeatureExtraction",
+    "image-classification": "ImageClassification",
+}
+
+model, folder, precision, task = sys.argv[1:]
+exported = getattr(optimum, f"ORTModelFor{HEADS[task]}").from_pretrained(model, export=True)
 with tempfile.TemporaryDirectory() as work:
     fused = work if precision == "int8" else folder
-    ORTOptimizer.from_pretrained(exported).optimize(
+    optimum.ORTOptimizer.from_pretrained(exported).optimize(
         AutoOptimizationConfig.O2(), save_dir=fused, file_suffix=None
     )
     if precision == "int8":

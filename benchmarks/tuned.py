@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from finetune import CACHED_MODEL
-from peers import PEERS, OpenVinoInt8, peer_file
+from peers import PEERS, OpenVino, peer_file
 from scoring import TestSet
 
 import depthc
@@ -67,7 +67,8 @@ def measure(args: argparse.Namespace, precision: str) -> Iterator[tuple[str, Any
     if precision == "int8":
         rows = TestSet(args.data / "train.jsonl", fast).rows[:CALIBRATION_ROWS]
         feeds = [fast.encoder.feed([row]) for row in rows]
-        peers["OpenVINO"] = OpenVinoInt8(args.model, feeds, args.threads)
+        folder = args.model.with_name(f"{args.model.name}-peers") / "OpenVINO-int8"
+        peers["OpenVINO"] = OpenVino(args.model, folder, args.threads, feeds)
 
     if "quality" in args.parts:
         # In int8 the models to match are still the fp32 ones.

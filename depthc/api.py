@@ -36,7 +36,7 @@ from depthc.searching.result import SearchResult
 from depthc.searching.search import Division, run_search
 from depthc.searching.settings import Settings
 from depthc.settings import Checks
-from depthc.sources import Model, SourceModel
+from depthc.sources import Model, SourceModel, Trusted
 from depthc.training.checkpoint import Checkpoints
 
 
@@ -61,11 +61,11 @@ def compile(
         policy: A Budget, which fits a policy to data. Or a Policy, one of its rules, a list of
             rules, a chain's text or a policy file. None keeps every block.
         example_inputs: A dict of tensors, batch first. Made for you for a transformers model.
-        processor: The model's tokenizer. It is stored, so that the artifact takes text.
+        processor: Its tokenizer or image processor, so that the artifact takes text or images.
         target: "onnxruntime", "tensorrt", "jetson-xavier-nx" or "torch".
         precision: "fp32"; "int8" but on torch; "fp16" on a GPU; "int4" for a language model on
             ONNX Runtime.
-        stack: The path of the list of blocks, when the model has several.
+        stack: The paths of the lists of blocks to use, with commas between; by default, all.
         threads: For ONNX Runtime; by default, one for each core.
         shapes: On a GPU, the sizes to build engines for.
         device: For torch: "cpu" runs the interpreter, and "cuda" runs stages as CUDA graphs.
@@ -107,12 +107,13 @@ def train(
     checkpoints: Checkpoints | None = None,
     text_columns: str | Sequence[str] = (),
     label_column: str | None = None,
+    label_map: Mapping[Any, Any] | None = None,
     **settings: Any,
 ) -> CompiledModel:
     """Train gates, and a copy of the model with them, and compile the result.
 
     Args:
-        model: A classifier, a regressor or a language model: an nn.Module, a hub name or a folder.
+        model: An nn.Module, a hub name or a folder.
         data: Rows as Budget takes them. Without labels, the model's own answers are learned.
         policy: Your own rules to train, in place of a method's.
         holdout: The rows to measure on; by default a tenth of `data`.
@@ -127,7 +128,7 @@ def train(
     if policy is not None and "method" in settings:
         raise TrainingError("Give a method, or a policy of your own to train, not both.")
     given = None if policy is None else Policy.of(policy)
-    columns = Columns(text_columns, label_column)
+    columns = Columns(text_columns, label_column, label_map)
     examples = read_examples(data, columns)
     held_out = None if holdout is None else read_examples(holdout, columns, "holdout")
     source = SourceModel.of(model, processor, reads_data=True)
@@ -158,6 +159,7 @@ def search(
     threads: int | None = None,
     text_columns: str | Sequence[str] = (),
     label_column: str | None = None,
+    label_map: Mapping[Any, Any] | None = None,
     **settings: Any,
 ) -> SearchResult:
     """Search for paths that skip and repeat a frozen model's blocks, and run the controls.
@@ -179,7 +181,9 @@ def search(
     source = SourceModel.of(model, processor, reads_data=True)
     with working("Capturing the model"):
         subject = Subject.of(source, target.admit(source.capture(None, stack)), "search")
-    problem, own = read_problem(subject, data, holdout, task, Columns(text_columns, label_column))
+    problem, own = read_problem(
+        subject, data, holdout, task, Columns(text_columns, label_column, label_map)
+    )
     return run_search(problem, Division.of(problem, own, limit), chosen, target, folder)
 
 
@@ -210,7 +214,7 @@ def _check_made_for(policy: Policy, source: SourceModel) -> None:
 
 
 def dense_baselines(
-    fast: CompiledModel, threads: int | None, engine: str | None = None
+    fast: CompiledModel, threads: int | None, engine: str | None = None, trusted: bool = False
 ) -> tuple[CompiledModel, CompiledModel]:
     """The source model with every block: in `fast`'s precision, and in fp32."""
     origin = fast.manifest.source
@@ -219,7 +223,8 @@ def dense_baselines(
         raise ArtifactError(f"The artifact came from a model that has no name or folder. {remedy}")
     try:
         asked = fast.manifest.question
-        source = SourceModel.of(Prompted(origin.name, **vars(asked)) if asked else origin.name)
+        name = Trusted(origin.name) if trusted else origin.name
+        source = SourceModel.of(Prompted(name, **vars(asked)) if asked else name)
     except CaptureError as error:
         raise ArtifactError(f"{error} {remedy}") from error
     if source.fingerprint != origin.fingerprint:

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from depthc.errors import ArtifactError, DataError
-from depthc.evaluation.data import Columns, read_examples
+from depthc.evaluation.data import Columns, Example, read_examples
+from depthc.evaluation.encoding import encode_examples
 from depthc.evaluation.running import in_arrival_order, mean_blocks, sample_rows
 from depthc.runtime import edge
 from depthc.runtime.generation import left_padded
@@ -91,19 +92,17 @@ def _feeds(fast: CompiledModel, data: Any, columns: Columns, sizes: Sequence[int
             parts = (rows[start : start + size] for start in range(0, len(rows), size))
             feeds += [{name: array[part] for name, array in whole.items()} for part in parts]
         else:
-            feeds += _from_texts(
-                fast, [example.input for example in read_examples(data, columns)], size
-            )
+            feeds += _from_examples(fast, read_examples(data, columns), size)
     return feeds
 
 
-def _from_texts(fast: CompiledModel, texts: Sequence[Any], size: int) -> list[Arrays]:
+def _from_examples(fast: CompiledModel, examples: Sequence[Example], size: int) -> list[Arrays]:
     if fast.manifest.language is None:
-        return in_arrival_order(
-            fast.encoder, fast.encoder.encode(sample_rows(texts, _ROWS, size)), size
-        )
+        task = fast.task.suited(examples[0].input)
+        rows = encode_examples(task, fast.encoder, sample_rows(examples, _ROWS, size))
+        return in_arrival_order(fast.encoder, rows, size)
     longest = min(_PROMPT_TOKENS, (fast.manifest.signature.max_length or 2 * _PROMPT_TOKENS) // 2)
-    starts = (fast.encoder.whole(text)[:longest] for text in texts)
+    starts = (fast.encoder.whole(example.input)[:longest] for example in examples)
     if not (prompts := [ids for ids in starts if len(ids) > 1]):
         raise DataError("The data has no text of two tokens or more.")
     prompts = sample_rows(prompts, _PROMPTS, size)

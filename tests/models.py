@@ -154,10 +154,10 @@ class LongerThan(nn.Module):
 class Hash(nn.Module):
     """Scores that split rows about evenly, whatever the model: a wave over the mean token."""
 
-    def __init__(self, outputs=1, seed=0):
+    def __init__(self, outputs=1, seed=0, width=WIDTH):
         super().__init__()
         generator = torch.Generator().manual_seed(seed)
-        self.weight = nn.Parameter(torch.randn(WIDTH, outputs, generator=generator))
+        self.weight = nn.Parameter(torch.randn(width, outputs, generator=generator))
 
     def forward(self, hidden, mask):
         return torch.sin(3 * masked_mean(hidden, mask) @ self.weight)

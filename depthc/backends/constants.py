@@ -17,26 +17,39 @@ class Constants:
     """
 
     def __init__(self) -> None:
-        self._known: dict[Hashable, Any] = {}
+        self._known: dict[int, Any] = {}
+        self._numbers: dict[Hashable, int] = {}
+        self._of_node: dict[fx.Node, int] = {}
 
     @torch.no_grad()
-    def evaluate(self, node: fx.Node, owner: nn.Module, keep: bool = True) -> Any:
-        key = self._key(node, owner)
-        if key in self._known:
-            return self._known[key]
-        args, kwargs = fx.map_arg(
-            (node.args, node.kwargs), lambda n: self.evaluate(n, owner, False)
-        )
-        result = node.target(*args, **kwargs)  # type: ignore[operator]
-        if keep or not isinstance(result, Tensor):  # Each part of a tuple is asked for in turn.
-            self._known[key] = result
+    def evaluate(self, node: fx.Node, owner: nn.Module) -> Any:
+        result = self._known[self._number(node, owner)] = self._compute(node, owner, {})
         return result
 
-    def _key(self, node: fx.Node, owner: nn.Module) -> Any:
-        if node.op != "get_attr":
-            inputs = fx.map_arg((node.args, node.kwargs), lambda n: self._key(n, owner))
-            return node.target, repr(inputs)
-        weight = operator.attrgetter(str(node.target))(owner)
-        key = "weight", id(weight)
-        self._known[key] = weight  # Holding it keeps its id from being used again.
-        return key
+    def _compute(self, node: fx.Node, owner: nn.Module, steps: dict[int, Any]) -> Any:
+        if (number := self._number(node, owner)) in self._known or number in steps:
+            return self._known.get(number, steps.get(number))
+        args, kwargs = fx.map_arg(
+            (node.args, node.kwargs), lambda n: self._compute(n, owner, steps)
+        )
+        result = node.target(*args, **kwargs)  # type: ignore[operator]
+        if not isinstance(result, Tensor):  # Each part of a tuple is asked for in turn.
+            self._known[number] = result
+        elif len(node.users) > 1:
+            steps[number] = result
+        return result
+
+    def _number(self, node: fx.Node, owner: nn.Module) -> int:
+        """The same for equal computations."""
+        if node not in self._of_node:
+            if node.op == "get_attr":
+                weight = operator.attrgetter(str(node.target))(owner)
+                number = self._numbers.setdefault(id(weight), len(self._numbers))
+                self._known[number] = weight  # Holding it keeps its id from being used again.
+            else:
+                inputs = fx.map_arg(
+                    (node.args, node.kwargs), lambda n: f"#{self._number(n, owner)}"
+                )
+                number = self._numbers.setdefault((node.target, repr(inputs)), len(self._numbers))
+            self._of_node[node] = number
+        return self._of_node[node]

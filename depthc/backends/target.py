@@ -28,7 +28,7 @@ from depthc.progress import say
 from depthc.runtime.engine import Engine, OnnxRuntimeEngine, check_threads
 from depthc.runtime.manifest import MODEL_FILE
 from depthc.runtime.plan import Step
-from depthc.runtime.signature import ROUTE_OUTPUT, Signature
+from depthc.runtime.signature import ROUTE_OUTPUT
 from depthc.runtime.staged.building import import_tensorrt
 from depthc.runtime.staged.cuda import Gpu
 from depthc.runtime.staged.dispatcher import Dispatcher
@@ -90,11 +90,6 @@ class Target:
         if self.precision.startswith("int") and _LINEAR.isdisjoint(map(op_name, nodes)):
             raise BackendError(
                 "Only linear layers are quantized, and the blocks have none. Use fp32."
-            )
-        if self.precision == "int8" and generates and self.is_staged:
-            raise BackendError(
-                "TensorRT's int8 has one scale for a token, which loses a language model's small "
-                "channels. Use fp16."
             )
         if self.is_staged and self.engine is None and not self.has_its_gpu:
             say(f"{_why_no_tensorrt()} So here ONNX Runtime checks and runs it, on the CPU.")
@@ -173,37 +168,36 @@ class Build:
 
 def _check_against_interpreter(program: Program, engine: Engine, precision: str) -> None:
     """Run a padded batch, and a shape that was never traced. int8 and int4 need only run."""
+    agreed = []
     for inputs in (program.origin.example, other_shape(program)):
         feed = {name: tensor.numpy() for name, tensor in inputs.items()}
         found = engine.run(feed)
-        if precision not in _TOLERANCES:
-            continue
-        expected = TorchEngine(program).run(feed)
-        # In fp16, rounding ranks some tokens in another order, so only an overflow is a fault.
-        ranks = precision != "fp32" and any(isinstance(op, FixedRouting) for op in program.body)
-        if not _agree(
-            program.signature, feed, found, expected, 1e3 if ranks else _TOLERANCES[precision]
-        ):
-            remedy = "target='torch' runs any model" if precision == "fp32" else "Use fp32"
-            raise BackendError(
-                f"The engine in {precision} and the interpreter disagree on this model, so it was "
-                f"not compiled. {remedy}."
-            )
+        if precision in _TOLERANCES:
+            agreed += _agreeing(program, feed, found, _TOLERANCES[precision])
+    # Rounding can rank a row's tokens in another order. In fp16 it does so in most rows.
+    if any(isinstance(op, FixedRouting) for op in program.body) and None not in agreed:
+        agreed = [any(agreed) or precision != "fp32"]
+    if not all(agreed):
+        remedy = "target='torch' runs any model" if precision == "fp32" else "Use fp32"
+        raise BackendError(
+            f"The engine in {precision} and the interpreter disagree on this model, so it was "
+            f"not compiled. {remedy}."
+        )
 
 
-def _agree(
-    signature: Signature, feed: Arrays, found: Arrays, expected: Arrays, share: float
-) -> bool:
+def _agreeing(program: Program, feed: Arrays, found: Arrays, share: float) -> list[bool | None]:
+    """For each row, whether it has the interpreter's outputs. None stands for an overflow."""
+    signature, expected = program.signature, TorchEngine(program).run(feed)
     if any(np.isfinite(expected[n]).all() and not np.isfinite(found[n]).all() for n in expected):
-        return False
+        return [None]
     if not np.array_equal(found.get(ROUTE_OUTPUT, 0), expected.get(ROUTE_OUTPUT, 0)):
-        return True  # A gate's score can lie within rounding of its threshold.
+        return [True]  # A gate's score can lie within rounding of its threshold.
+    real, by_output = signature.real(feed), []
     for name in signature.outputs:
-        ours, theirs = found[name], expected[name]
-        if signature.padding and name in signature.per_token_outputs:
-            real = feed[signature.padding.input] != signature.padding.value
-            ours, theirs = ours[real], theirs[real]
+        ours, theirs = found[name].astype(float), expected[name].astype(float)
+        if real is not None and name in signature.per_token_outputs:
+            ours[~real] = theirs[~real] = 0
         tolerance = share * float(np.abs(np.nan_to_num(theirs)).max()) + 1e-5
-        if not np.allclose(ours, theirs, rtol=0, atol=tolerance, equal_nan=True):
-            return False
-    return True
+        close = np.atleast_1d(np.isclose(ours, theirs, rtol=0, atol=tolerance, equal_nan=True))
+        by_output.append(close.reshape(len(close), -1).all(1))
+    return list(map(all, zip(*by_output, strict=False)))

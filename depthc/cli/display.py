@@ -9,6 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from depthc.evaluation.wording import intervals_text
 from depthc.runtime.plan import Step
 from depthc.runtime.signature import Signature
 from depthc.spans import format_blocks
@@ -30,7 +31,8 @@ def show_plan(
     print(f"{block_count} blocks in {stack}. Cost of each step for {row}:")
     table = new_table("step", "blocks", "MFLOPs", "gate MFLOPs")
     for step in plan:
-        work, gate = (cost.at(tokens, tokens) / 1e6 for cost in (step.cost, step.gate_cost))
+        work = (step.cost.at(tokens, tokens) + step.token_cost * tokens) / 1e6
+        gate = (step.gate_cost.at(tokens, tokens) + step.token_gate_cost * tokens) / 1e6
         blocks = f"{format_blocks(step.blocks)} {step.part or ''}".strip()
         table.add_row(step.op, blocks, f"{work:,.3f}", f"{gate:,.3f}" * (gate > 0))
     show_table(table)
@@ -99,12 +101,17 @@ def _show_bench_notes(results: Mapping[str, Any]) -> None:
         "The dense model has the same fusions and padding removal, so the gain is depth's alone."
     )
     if results["quality"]:
+        print(intervals_text(results["quality"]["compiled"]))
         classes = [c for c in results["quality"]["compiled"]["classes"] if c["rows"]]
         if worst := min(classes, key=lambda c: c["agreement"], default=None):
             print(
                 f"Lowest agreement in a class: {worst['agreement']:.1%} of the "
                 f"{worst['rows']} rows of {worst['label']!r}."
             )
+    show_promise(results)
+
+
+def show_promise(results: Mapping[str, Any]) -> None:
     if promise := results["promise"]:
         print(f"Promise ({promise['statement']}) on this data: {promise['verdict']}.")
 

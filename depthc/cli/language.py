@@ -52,7 +52,7 @@ def run(
 
 
 def show_bench(results: Mapping[str, Any]) -> None:
-    from depthc.cli.display import machine_text, new_table, show_table, spread_text
+    from depthc.cli.display import machine_text, new_table, show_promise, show_table, spread_text
 
     table = new_table("", *(f"{name} {results['precision'][name]}" for name in _MODELS), "gain")
 
@@ -79,3 +79,4 @@ def show_bench(results: Mapping[str, Any]) -> None:
     show_table(table)
     unit = "tokens" if "tokens" in quality["dense"] else "questions"
     print(f"{quality['dense'][unit]:,} {unit}. {machine_text(results['environment'])}")
+    show_promise(results)

@@ -29,7 +29,9 @@ def compile_command(
     point: Annotated[
         int | None, Option(help="A point of --policy's curve; depthc inspect lists them.")
     ] = None,
-    data: Annotated[Path | None, Option(help="Texts to fit gates on; no labels needed.")] = None,
+    data: Annotated[
+        Path | None, Option(help="Texts or images to fit gates on; no labels needed.")
+    ] = None,
     holdout: Annotated[
         Path | None, Option(help="Texts to test the promise on; by default, part of --data.")
     ] = None,
@@ -47,7 +49,7 @@ def compile_command(
         float | None, Option(help="Instead, the most the metric may fall (0.01 is one point).")
     ] = None,
     metric: Annotated[
-        str | None, Option(help="For --max-drop: accuracy, f1, matthews, pearson or spearman.")
+        str | None, Option(help="For --max-drop; by default, the task's usual one.")
     ] = None,
     confidence: Annotated[
         float | None, Option(help="How sure the promise must be.", show_default="0.95")
@@ -68,6 +70,8 @@ def compile_command(
     stack: options.Stack = None,
     text_columns: options.TextColumns = None,
     label_column: options.LabelColumn = None,
+    labels: options.Labels = None,
+    trust_remote_code: options.TrustRemoteCode = False,
     prompt: options.Prompt = None,
     choices: options.Choices = None,
     checkpoint_seconds: options.CheckpointSeconds = 120,
@@ -88,11 +92,14 @@ def compile_command(
         costs=costs,
         text_columns=text_columns,
         label_column=label_column,
+        label_map=options.label_map(labels),
     )
     if len(given(data=data, policy=policy, any_path=any_path)) > 1:
         raise DepthcError("Give --data to fit a policy, or --policy or --any-path, not both.")
     if data is None and fitting:
-        option = next(iter(fitting)).replace("_", "-").replace("columns", "column")
+        option = (
+            next(iter(fitting)).replace("_", "-").replace("columns", "column").removesuffix("-map")
+        )
         raise DepthcError(f"--{option} applies to fitting, which needs --data.")
     if min_agreement is not None and max_drop is not None:
         raise DepthcError("Give --min-agreement or --max-drop, not both.")
@@ -113,7 +120,9 @@ def compile_command(
         built = given(
             target=target, precision=precision, stack=stack, threads=threads, shapes=shapes
         )
-        _deliver(api.compile(asked(model, prompt, choices), chosen, **built), output)
+        _deliver(
+            api.compile(asked(model, prompt, choices, trust_remote_code), chosen, **built), output
+        )
 
 
 def train_command(
@@ -126,7 +135,8 @@ def train_command(
     method: Annotated[
         str | None,
         Option(
-            help="gates, half-gates, loop, dense, truncate, shortgpt, angular, layerdrop, "
+            help="gates, half-gates, token-gates, top-tokens, merge, settle, loop, dense, "
+            "truncate, shortgpt, angular, layerdrop, "
             "entropy, patience, reorder or parallel.",
             show_default="gates",
         ),
@@ -181,6 +191,8 @@ def train_command(
     stack: options.Stack = None,
     text_columns: options.TextColumns = None,
     label_column: options.LabelColumn = None,
+    labels: options.Labels = None,
+    trust_remote_code: options.TrustRemoteCode = False,
     prompt: options.Prompt = None,
     choices: options.Choices = None,
     checkpoint_seconds: options.CheckpointSeconds = 120,
@@ -190,6 +202,8 @@ def train_command(
     settings = given(**locals())  # The options have the names of `depthc.train`'s arguments.
     for name in ("model", "output", "prompt", "choices", "checkpoint_seconds", "resume"):
         settings.pop(name, None)
+    del settings["trust_remote_code"]
+    settings["label_map"] = options.label_map(settings.pop("labels", None))
     sizes = [settings.pop(name, None) for name in ("max_batch", "max_length", "usual_length")]
 
     from depthc.runtime.folders import check_replaceable
@@ -201,7 +215,7 @@ def train_command(
     with _checkpoints(output, checkpoint_seconds, resume) as checkpoints:
         _deliver(
             api.train(
-                asked(model, prompt, choices),
+                asked(model, prompt, choices, trust_remote_code),
                 checkpoints=checkpoints,
                 shapes=_shapes(*sizes),
                 **settings,
@@ -251,8 +265,11 @@ def _shapes(
     return Shapes(**sizes) if sizes else None
 
 
-def asked(model: str, prompt: str | None, choices: list[str] | None) -> Any:
+def asked(model: str, prompt: str | None, choices: list[str] | None, trusted: bool) -> Any:
     from depthc.prompted import Prompted
+    from depthc.sources import Trusted
+
+    model = Trusted(model) if trusted else model
 
     if (prompt is None) != (not choices):
         raise DepthcError("--prompt and --choice go together: give a --choice for each class.")

@@ -7,6 +7,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from depthc.errors import DepthcError
+
 Model = Annotated[str, Argument(metavar="MODEL", help="A hub name or a folder.")]
 Artifact = Annotated[Path, Argument(metavar="DIR", help="A compiled artifact.")]
 Output = Annotated[Path, Option("--output", "-o", help="The artifact's folder.")]
@@ -14,10 +16,19 @@ TextColumns = Annotated[
     list[str] | None, Option("--text-column", help="The column of text; twice for a pair.")
 ]
 LabelColumn = Annotated[str | None, Option(help="The column of labels.")]
+Labels = Annotated[
+    list[str] | None,
+    Option("--label", metavar="NAME=CLASS", help="The model's class for a label; repeatable."),
+]
+TrustRemoteCode = Annotated[
+    bool, Option("--trust-remote-code", help="Let the model run code of its own.")
+]
 Precision = Annotated[str, Option(help="fp32 or int8; fp16 on a GPU; int4 for a language model.")]
 Target = Annotated[str, Option(help="onnxruntime, tensorrt, jetson-xavier-nx or torch.")]
 Threads = Annotated[int | None, Option(min=1, help="Threads to run on; by default, all cores.")]
-Stack = Annotated[str | None, Option(help="Which list of blocks, if the model has several.")]
+Stack = Annotated[
+    str | None, Option(help="Which lists of blocks, with commas between; by default, all.")
+]
 Prompt = Annotated[
     str | None, Option(help="Makes a classifier of a language model; {text} stands for each row.")
 ]
@@ -51,3 +62,9 @@ MaxLength = Annotated[
 UsualLength = Annotated[
     int | None, Option(help="For TensorRT, the length to tune for.", show_default="128")
 ]
+
+
+def label_map(labels: list[str] | None) -> dict[str, str] | None:
+    for label in (label for label in labels or () if "=" not in label):
+        raise DepthcError(f"--label takes NAME=CLASS, as in good=POSITIVE; found {label!r}.")
+    return dict(label.rsplit("=", 1) for label in labels) if labels else None

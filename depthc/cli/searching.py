@@ -52,16 +52,19 @@ def search_command(
     stack: options.Stack = None,
     text_columns: options.TextColumns = None,
     label_column: options.LabelColumn = None,
+    labels: options.Labels = None,
+    trust_remote_code: options.TrustRemoteCode = False,
     prompt: options.Prompt = None,
     choices: options.Choices = None,
 ) -> None:
     """Search for paths that skip and repeat blocks, beside controls with the same budget."""
     settings = given(**locals())  # The options have the names of `depthc.search`'s arguments.
-    for name in ("model", "prompt", "choices"):
+    for name in ("model", "prompt", "choices", "trust_remote_code"):
         settings.pop(name, None)
+    settings["label_map"] = options.label_map(settings.pop("labels", None))
 
     from depthc import api
 
-    result = api.search(asked(model, prompt, choices), **settings)
+    result = api.search(asked(model, prompt, choices, trust_remote_code), **settings)
     if leads():
         print(f"{result}\nSaved to {output}")

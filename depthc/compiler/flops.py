@@ -41,6 +41,16 @@ _PRODUCTS |= set(EXPERT_PRODUCTS)
 _LENGTHS = (16, 32, 48)
 
 
+def unpriced_plan(program: Program) -> list[Step]:
+    """Enough to turn routes into paths, with nothing traced."""
+    steps = (op for op in program.body if not isinstance(op, ops.ReadPath))
+    return [Step(_kind(op), op.blocks, Cost(), Cost(), op.part) for op in steps]
+
+
+def _kind(op: ops.Op) -> str:
+    return "block" if isinstance(op, ops.Block) else type(op).__name__.lower()
+
+
 def plan_of(program: Program, packed: bool) -> list[Step]:
     """The program's steps with their costs. `packed` says that padding skips tokenwise work."""
     program = program.with_body([op for op in program.body if not isinstance(op, ops.ReadPath)])
@@ -51,7 +61,7 @@ def plan_of(program: Program, packed: bool) -> list[Step]:
     cost = functools.cache(lambda p: piece_cost(p, packed) if by_length else _example_cost(p))
 
     def step(op: ops.Op) -> Step:
-        kind = type(op).__name__.lower()
+        kind = _kind(op)
         if isinstance(op, FixedRouting):
             return Step(kind, op.blocks, cost(op.piece), Cost(), op.part)
         if program.routes_tokens:
@@ -79,7 +89,7 @@ def _grid_step(program: Program, op: ops.Op, cost: Callable[[Piece], Cost]) -> S
         return Step("head", [], cost(op.piece), Cost())
     blocks: list[Any] = [op] if isinstance(op, ops.Block) else getattr(op, "body", [])
     return Step(
-        type(op).__name__.lower() if isinstance(op, ops.Control) else "block",
+        _kind(op),
         op.blocks,
         sum((cost(block.mix) for block in blocks), Cost()),
         Cost(),
@@ -108,10 +118,10 @@ def _token_plan(program: Program) -> list[Step]:
         cost = sum(map(block_cost, blocks), Cost())
         keys = sum(once(block.keys) for block in blocks if isinstance(block, CachedBlock))
         if not isinstance(op, ops.SpanControl):
-            kind = "block" if isinstance(op, ops.Block) else "parallel"
-            return Step(kind, op.blocks, cost, Cost(), op.part, keys)
-        kind, gate = type(op).__name__.lower(), Cost(once(op.gate))
-        return Step(kind, op.blocks, cost, gate, op.part, keys * op.per_token, op.cap)
+            return Step(_kind(op), op.blocks, cost, Cost(), op.part, keys)
+        return Step(
+            _kind(op), op.blocks, cost, Cost(once(op.gate)), op.part, keys * op.per_token, op.cap
+        )
 
     embed, head = (Cost(once(op.piece)) for op in (program.embed, program.head))
     body = map(step, program.body)

@@ -37,6 +37,7 @@ class Stack:
     boundaries: list[fx.Node]  # The stream as it enters block 0, then as it leaves each block.
     carried: set[fx.Node]  # Every node that depends on block 0's work.
     weight_count: int
+    is_layers: bool  # Whether each block is one matrix, as in a head's small network.
 
     @property
     def work(self) -> int:
@@ -91,6 +92,7 @@ def _find_stacks(graph: fx.Graph) -> tuple[dict[str, Stack], dict[str, str]]:
 
 
 def _outermost(stacks: list[Stack]) -> list[Stack]:
+    stacks = [stack for stack in stacks if not stack.is_layers] or stacks
     weights = _LEAST_SHARE * max((stack.weight_count for stack in stacks), default=0)
     work = _LEAST_SHARE * max((stack.work for stack in stacks), default=0)
     kept: list[Stack] = []
@@ -178,7 +180,13 @@ def _split(
     if not entries or not descendants(graph, entries[:1]).issuperset(entries):
         raise _NotAStackError("block 0's input cannot be told apart from its side inputs")
     matrices = set().union(*(_matrices(call, constants) for call in calls))
-    return Stack(name, [entries[0], *ends], carried, sum(value(m).numel() for m in matrices))
+    return Stack(
+        name,
+        [entries[0], *ends],
+        carried,
+        sum(value(m).numel() for m in matrices),
+        len(matrices) == len(calls),
+    )
 
 
 def bottlenecks(flow: list[fx.Node]) -> list[fx.Node]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import logging
 import re
@@ -131,6 +132,8 @@ def _simplify(graph: fx.Graph) -> None:
             node.replace_all_uses_with(node.args[0])
         elif op_name(node) == "reshape" and op_name(node.args[0]) == "addmm":
             _as_linear(graph, node)
+        elif op_name(node) == "select" and node.args[1:] == (1, -1):
+            _as_last_marked(graph, node)
     for node in reversed(graph.nodes):
         if node.op in ("call_function", "get_attr") and not node.users:
             graph.erase_node(node)
@@ -147,6 +150,28 @@ def _as_linear(graph: fx.Graph, unflattened: fx.Node) -> None:
         transposed = emit(graph, aten.t.default, weight)
     transposed.meta = unflattened.meta | transposed.meta
     unflattened.target, unflattened.args = aten.linear.default, (source, transposed, bias)
+
+
+def _as_last_marked(graph: fx.Graph, last: fx.Node) -> None:
+    """BART's head takes `x[marks].view(rows, -1, width)[:, -1]`, which mixes up the rows unless
+    all have as many marks. A product picks each row's last mark on its own."""
+    grouped = last.all_input_nodes[0]
+    picked = grouped.all_input_nodes[0] if op_name(grouped) == "reshape" else grouped
+    if picked is grouped or op_name(picked) != "index" or len(picked.all_input_nodes) != 2:
+        return
+    x, marks = picked.all_input_nodes
+    if value(marks).dtype != torch.bool or dims(marks) != dims(x)[:2] or dims(last) != dims(x)[::2]:
+        return
+    with graph.inserting_before(last):
+        add = functools.partial(emit, graph)
+        marks = add(aten._to_copy.default, marks, dtype=value(x).dtype)
+        is_end = add(
+            aten.eq.Tensor,
+            add(aten.cumsum.default, marks, 1),
+            add(aten.sum.dim_IntList, marks, [1], True),
+        )
+        weights = add(aten.unsqueeze.default, add(aten.mul.Tensor, marks, is_end), 1)
+        last.target, last.args = aten.squeeze.dim, (add(aten.matmul.default, weights, x), 1)
 
 
 def _is_identity(node: fx.Node) -> bool:

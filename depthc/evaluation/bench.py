@@ -9,12 +9,12 @@ from typing import Any
 
 from depthc.errors import ArtifactError
 from depthc.evaluation.data import Example
+from depthc.evaluation.encoding import encode_examples
 from depthc.evaluation.memory import peak_memory
 from depthc.evaluation.promise import Promise, Reference
 from depthc.evaluation.report import environment
 from depthc.evaluation.running import (
     READINGS,
-    encode_examples,
     in_arrival_order,
     mean_blocks,
     run_rows,

@@ -9,9 +9,19 @@ from pathlib import Path
 from typing import Any
 
 from depthc.errors import DataError, summary_of
+from depthc.evaluation.wording import quality_text
 from depthc.runtime.manifest import Manifest
 
-_CONDITIONS = ("power_mode", "gpu", "clocks_mhz", "temperatures_c", "threads")
+_CONDITIONS = (
+    "power_mode",
+    "gpu",
+    "clocks_mhz",
+    "temperatures_c",
+    "cores",
+    "threads",
+    "python",
+    "onnxruntime",
+)
 _LOWERINGS = {"compiled": "compiled", "single": "compiled, in one engine", "dense": "dense"}
 
 
@@ -47,7 +57,10 @@ class Machine:
 def _verdict(found: Mapping[str, Any]) -> str | None:
     if "verified" in found:
         return "Its outputs were verified." if found["verified"] else "Its outputs were WRONG."
-    return found.get("promise") and f"The promise, on its data: {found['promise']['verdict']}."
+    quality, promise = (found.get("quality") or {}).get("compiled", {}), found.get("promise")
+    lines = [f"The promise, on its data: {promise['verdict']}."] if promise else []
+    lines += [f"On {quality['rows']:,} rows: {quality_text(quality)}."] if "rows" in quality else []
+    return " ".join([*lines, *found.get("failures", ())]) or None
 
 
 def _rows(timing: Mapping[str, Any]) -> Iterator[tuple[str, ...]]:

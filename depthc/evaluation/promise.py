@@ -154,6 +154,10 @@ class Promise:
             least = float(np.quantile(reference.cautious_drops(answers), 0.05))
         else:
             return "unclear"
+        return self.judged(loss, least)
+
+    def judged(self, loss: float, least: float) -> str:
+        """From the loss that was seen, and the least that it could truly be."""
         loss = round(loss, 12)  # So that exactly the allowance is within it.
         return (
             "held" if loss <= self.allowance else "broken" if least > self.allowance else "unclear"

@@ -14,6 +14,7 @@ import jinja2
 import torch
 
 from depthc import __version__
+from depthc.evaluation.chart import curve_chart
 from depthc.evaluation.machines import Machine
 from depthc.runtime.manifest import REPORT_FILE, Manifest
 from depthc.runtime.staged.dispatcher import Dispatcher
@@ -52,9 +53,7 @@ def write_report(folder: Path, manifest: Manifest, findings: dict[str, Any]) -> 
         **findings,
     }
     (folder / REPORT_FILE).write_text(json.dumps(report, indent=1), encoding="utf-8")
-    (folder / "report.html").write_text(
-        render("report.html", report=report, machines=[]), encoding="utf-8"
-    )
+    (folder / "report.html").write_text(_page(report, []), encoding="utf-8")
 
 
 def joined_report(folder: Path, benchmarks: Sequence[Path]) -> str:
@@ -62,8 +61,13 @@ def joined_report(folder: Path, benchmarks: Sequence[Path]) -> str:
     manifest = Manifest.read(folder)
     manifest.check_files(folder)
     machines = [Machine.read(path, manifest) for path in benchmarks]
+    return _page(json.loads((folder / REPORT_FILE).read_bytes()), machines)
+
+
+def _page(report: dict[str, Any], machines: Sequence[Machine]) -> str:
+    found = report.get("budget") or report.get("training") or {}
     return render(
-        "report.html", report=json.loads((folder / REPORT_FILE).read_bytes()), machines=machines
+        "report.html", report=report, found=found, chart=curve_chart(found), machines=machines
     )
 
 

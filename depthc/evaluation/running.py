@@ -7,8 +7,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from depthc.errors import DataError, InputError
-from depthc.evaluation.data import Example
 from depthc.evaluation.scoring.base import objects
 from depthc.progress import track
 from depthc.runtime.engine import Engine
@@ -22,17 +20,6 @@ T = TypeVar("T")
 
 
 READINGS = "readings"
-
-
-def encode_examples(task: Task, encoder: Encoder, examples: Sequence[Example]) -> list[Row]:
-    """An input that the model cannot take is named by its place."""
-    try:
-        return task.encode(encoder, [example.input for example in examples])
-    except InputError as error:
-        if len(examples) == 1:
-            raise DataError(f"{examples[0].place}: {error}") from error
-    halves = examples[: len(examples) // 2], examples[len(examples) // 2 :]
-    return [row for half in halves for row in encode_examples(task, encoder, half)]
 
 
 def run_rows(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,19 +21,20 @@ class Budget:
     """Fit gates on `data`, and take the fastest setting that passes a test on `holdout`.
 
     Args:
-        data: A file, a DataFrame, or a list of texts, of pairs of texts, or of dicts.
+        data: A file, a folder of images, a hub name, a DataFrame, a Dataset, or a list.
         holdout: The same; by default, a part of `data`. The promise covers inputs like these.
         min_agreement: The share of answers that must equal the original's. Needs no labels.
         max_drop: In its place, the most that the metric may fall: 0.01 is one point. Needs
             labels on the holdout.
         confidence: The chance that a promise which passes the test is true is at least this.
-        metric: What `max_drop` is a fall in; by default accuracy, micro_f1 or pearson.
+        metric: What `max_drop` is a fall in; by default the task's usual one.
         tune: Train for longer, on all of the data, and a copy of the blocks too. Labels help.
         curve: An earlier fit's artifact or policy. Nothing is fitted: its points are tested.
         checkpoints: Where tuning saves its state.
         batch_size: The batch size at which the result must be faster than the dense model.
         costs: For a GPU, the JSON of a benchmark on it. Only gates that pay there are kept.
         text_columns, label_column: For data whose columns are unclear.
+        label_map: From the data's labels to the model's classes, where their names differ.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class Budget:
         costs: str | os.PathLike[str] | None = None,
         text_columns: str | Sequence[str] = (),
         label_column: str | None = None,
+        label_map: Mapping[Any, Any] | None = None,
     ) -> None:
         if tune and curve is not None:
             raise PolicyError("A curve is fitted already. Give it or tune, not both.")
@@ -68,7 +70,7 @@ class Budget:
         self.batch_size = batch_size
         self.costs = None if costs is None else Costs.read(costs, batch_size)
         self.promise = replace(_promise(min_agreement, max_drop, confidence), metric=metric)
-        columns = Columns(text_columns, label_column)
+        columns = Columns(text_columns, label_column, label_map)
         self.data = read_examples(data, columns)
         self.holdout = None if holdout is None else read_examples(holdout, columns, "holdout")
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from depthc.evaluation.promise import Promise, Reference
 from depthc.evaluation.report import environment
+from depthc.evaluation.wording import intervals_text, quality_text
 from depthc.fitting.budget import Budget
 from depthc.fitting.judge import Verdict
 from depthc.fitting.probing import Probe
@@ -26,6 +27,7 @@ def describe(verdict: Verdict, budget: Budget, split: Split, test: str) -> dict[
         **row_counts(split),
         "tuned": _is_tuned(outcome.policy.rules),
         "holdout": verdict.quality,
+        "statement": str(promise),
         "worst_loss": verdict.worst_loss,
         "mean_blocks": outcome.mean_blocks,
         "flops_share": outcome.flops_share,
@@ -67,17 +69,6 @@ def work_text(found: dict[str, Any], block_count: int) -> str:
     blocks, flops = found["mean_blocks"], found["flops_share"]
     unit = "token" if "tokens" in found["holdout"] else "row"
     return f"A {unit} runs {blocks:.2f} of {block_count} blocks and {flops:.0%} of the FLOPs"
-
-
-def quality_text(holdout: dict[str, Any]) -> str:
-    text = f"{holdout['agreement']:.2%} agreement"
-    if "metric" in holdout:
-        text += f", {holdout['metric']} {holdout['score']:.2%}"
-        text += f" against the original's {holdout['original_score']:.2%}"
-    if "perplexity" in holdout:
-        text += f", perplexity {holdout['perplexity']:.2f}"
-        text += f" against {holdout['original_perplexity']:.2f}"
-    return text
 
 
 def data_notes(found: dict[str, Any]) -> Iterator[str]:
@@ -123,7 +114,7 @@ def _row_evidence(found: dict[str, Any], promise: Promise) -> Iterator[str]:
     holdout = found["holdout"]
     fitted = f"Fitted on {found['fit_rows']:,} rows" if found["fit_rows"] else "Fitted earlier"
     yield f"{fitted}. On {holdout['rows']:,} others: {quality_text(holdout)}."
-    yield f"Two answers agree if {holdout['agreement_means']}."
+    yield intervals_text(holdout)
     if holdout["rows"] < 0.9 * roomy_holdout(promise) and promise.confidence > 0.5:
         yield (
             f"A holdout this small proves the promise only if very few answers change. About "

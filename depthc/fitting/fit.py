@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import replace
+from typing import Any
 
 from depthc.backends.target import Build, Target
 from depthc.evaluation.promise import Reference
 from depthc.evaluation.scoring import truth_of
 from depthc.fitting.budget import Budget
+from depthc.fitting.evidence import holdout_evidence
 from depthc.fitting.findings import describe, describe_curve
 from depthc.fitting.judge import Judge, Verdict, estimated_gain
 from depthc.fitting.outcome import Fitted, Outcome, measure
@@ -41,7 +44,9 @@ def fit(budget: Budget, subject: Subject, target: Target) -> Fitted:
 
     probe = Probe(subject, target, rows)
     probe.answers(curve.points[0])  # In fp32 this run gives the original's answers too.
-    reference = Reference(subject.task, probe.original, truth, promise.metric)
+    reference = Reference(
+        subject.task, subject.scoring.answers(rows, probe.readings), truth, promise.metric
+    )
     passed, stopped = passing_prefix(
         curve.points, lambda point: promise.failure(reference, probe.answers(point))
     )
@@ -65,7 +70,30 @@ def fit(budget: Budget, subject: Subject, target: Target) -> Fitted:
     findings["point"] = policies.index(chosen) if chosen.rules else 0
     findings["curve"] = describe_curve(curve, probe, reference, len(passed))
     findings["time_over_work"] = proposal and proposal.timed
+    findings |= holdout_evidence(subject, verdict.outcome, split.holdout, reference, probe.readings)
+    if workshop.has_clock:
+        built_for = verdict.outcome.build.target  # fp32, if the precision alone broke the promise.
+        final = workshop if built_for == target else replace(workshop, target=built_for)
+        findings["latency"] = final.loads(verdict.outcome.build, rows, size)
+        _time_curve(findings, curve, workshop, rows)
     return Fitted(verdict.outcome.build, Policy(*chosen.rules, curve=curve), findings)
+
+
+def _time_curve(
+    findings: dict[str, Any], curve: Curve, workshop: Workshop, rows: list[Row]
+) -> None:
+    """Each point takes a build, so only a safer and a bolder one join the dense and the chosen."""
+    size, listed = findings["batch_size"], {entry["point"]: entry for entry in findings["curve"]}
+    timing = min(findings["latency"], key=lambda t: abs(t["batch_size"] - size))
+    dense_ms = 1e3 * timing["batch_size"] / timing["dense"]["rows_per_second"]["median"]
+    gains = {findings["point"]: timing["speedup"]["median"], 0: 1.0}
+    safer, bolder = (
+        [n for n in listed if side(n, findings["point"])] for side in (operator.lt, operator.gt)
+    )
+    for point in {side[len(side) // 2] for side in (safer, bolder) if side} - {0}:
+        gains[point] = workshop.gain(workshop.build(Policy(*curve.points[point].rules)), rows, size)
+    for point, gain in gains.items():
+        listed[point]["mean_ms"] = dense_ms / gain
 
 
 def _measured_costs(workshop: Workshop, rows: list[Row], size: int) -> Costs | None:

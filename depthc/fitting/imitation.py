@@ -30,9 +30,9 @@ from depthc.training.learner import Imitator, Rates
 from depthc.training.lessons import Batch, Lessons
 from depthc.training.loop import run_training
 
-_MOST_NEW_A_ROW = 2
+_MOST_NEW_A_ROW = 1
 _EPOCHS = 4
-_RATE_TIMES_WIDTH, _HEAD_RATE = 0.06, 5e-4  # Narrower models take larger steps.
+_RATE_TIMES_WIDTH, _HEAD_RATE = 0.04, 5e-4  # Narrower models take larger steps.
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def imitate(
     lessons: Lessons,
     tokens: float,
     checkpoints: Checkpoints,
-    dropped: Callable[[random.Random], Sequence[int]] = lambda _: (),
+    batch_of: Callable[[list[int], random.Random], Batch] = lambda rows, _: Batch(rows),
 ) -> list[Weights]:
     """New weights for the blocks, under these rules. The rules' own heads learn in place."""
     captured, rng = subject.captured, random.Random(0)
@@ -73,7 +73,7 @@ def imitate(
     backbone = Backbone(captured, learning)
     program = run_passes(place_rules(backbone.program, Policy(*rules)), [RouteTokens()])
     steps = planned_steps(lessons, _EPOCHS, tokens)
-    batches = [Batch(rows, dropped=frozenset(dropped(rng))) for rows in steps]
+    batches = [batch_of(rows, rng) for rows in steps]
     heads = weights_fingerprint(*itertools.chain(*map(modules_of, rules)))
     checkpoint = checkpoints.of_run(subject.source.fingerprint, rules, heads, lessons.rows, batches)
     rates = Rates(_RATE_TIMES_WIDTH / max(subject.width, 256), _HEAD_RATE)

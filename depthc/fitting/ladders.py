@@ -24,6 +24,7 @@ from depthc.evaluation.running import READINGS, work_done
 from depthc.fitting.calibration import Calibration, exit_gate, rarity
 from depthc.fitting.damage import least_needed
 from depthc.fitting.selection import Candidate
+from depthc.fitting.settling import settling_depths
 from depthc.fitting.subject import Subject
 from depthc.fitting.thresholds import ExitEvidence, Rung, ladder, static_rungs
 from depthc.passes.pipeline import apply_policy
@@ -34,7 +35,7 @@ from depthc.runtime.rows import Row
 
 MERGED_SHARES = (0.5, 0.25, 0.12, 0.06)  # Of the tokens, left in the last block.
 _DROPPED_SHARES = np.arange(1, 10) / 12  # Of the blocks.
-_THRESHOLDS = (9, 8, 7, 6, 5, 4, 3, 2)
+_THRESHOLDS = (6, 4.5, 3)
 _BEFORE_MERGING = 1 / 3  # The share of a block's work that comes before its tokens are merged.
 _RETRIED = 0.1  # How many more changed answers a second pass can make good.
 
@@ -102,17 +103,23 @@ class Ladders:
         return rule
 
     def settled(self, exits: Sequence[Exit]) -> Iterator[Candidate]:
-        family, plan = Family(self.weights, exits), None
-        dense = work_done(self.subject.dense_plan, {}, self.rows)[1].sum()
-        for threshold in _THRESHOLDS:
-            outputs = self._run(point := Point(family, [threshold] * len(exits)))
-            plan = plan or Target().plan(self._program(point))
-            paths, flops = work_done(plan, outputs, self.rows)
-            gates = self.subject.gate_cost * np.mean([*map(len, paths)]) / self.subject.block_count
-            risk = self._risk(outputs[READINGS])
-            yield self._candidate("settle", point, risk, flops.sum() / dense + gates)
-            if risk > self.reach:
-                return
+        """A ladder of thresholds for each depth at which the exits may start."""
+        family, subject = Family(self.weights, exits), self.subject
+        dense = work_done(subject.dense_plan, {}, self.rows)[1].sum()
+        for first in reversed(settling_depths(subject)):
+            for threshold in _THRESHOLDS:
+                point = Point(
+                    family, [threshold if e.after + 1 >= first else math.inf for e in exits]
+                )
+                outputs = self._run(point)
+                paths, flops = work_done(Target().plan(self._program(point)), outputs, self.rows)
+                gates = (
+                    subject.gate_cost * (np.mean([*map(len, paths)]) - first) / subject.block_count
+                )
+                risk = self._risk(outputs[READINGS])
+                yield self._candidate("settle", point, risk, flops.sum() / dense + gates)
+                if risk > self.reach:
+                    break
 
     def _retried(self, cheap: Point, readings: Sequence[Any], work: float) -> list[Candidate]:
         task, original = self.subject.task, _logits(self.original)

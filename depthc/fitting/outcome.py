@@ -26,6 +26,8 @@ class Outcome:
     route: np.ndarray | None
     mean_blocks: float
     flops_share: float
+    paths: Sequence[Sequence[int]] = ()  # Of each part of each row; none for a language model.
+    flops_shares: Any = ()
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,15 @@ def measure(subject: Subject, build: Build, policy: Policy, rows: Sequence[Row])
     outputs = run_rows(build.engine, subject.encoder, rows, "Checking the artifact", subject.task)
     answers = subject.scoring.answers(rows, outputs[READINGS])
     paths, flops = work_done(build.target.plan(build.program), outputs, rows)
-    share = flops.sum() / work_done(subject.dense_plan, {}, rows)[1].sum()
+    dense = work_done(subject.dense_plan, {}, rows)[1]
     route = outputs.get(ROUTE_OUTPUT)
-    return Outcome(build, policy, answers, route, mean_blocks(paths), float(share))
+    return Outcome(
+        build,
+        policy,
+        answers,
+        route,
+        mean_blocks(paths),
+        float(flops.sum() / dense.sum()),
+        paths,
+        flops / dense,
+    )

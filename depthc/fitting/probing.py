@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from depthc.backends.target import Target
+from depthc.compiler.flops import unpriced_plan
 from depthc.evaluation.running import READINGS, run_rows, work_done
 from depthc.fitting.subject import Subject
 from depthc.fitting.thresholds import exit_taken
@@ -44,14 +45,12 @@ class Probe:
         self._runs: dict[str, tuple[list[Any], np.ndarray]] = {}
 
     @cached_property
-    def original(self) -> np.ndarray:
-        """The answers of the model as the user gave it."""
+    def readings(self) -> Any:
+        """Of the model as the user gave it."""
         plain = [watched for family, watched in self._watched.items() if not family.fixed]
         if self.target.precision != "fp32":
-            readings: Any = self.subject.original_readings(self.rows)
-        else:
-            readings = plain[0].logits[-1] if plain else self._alone([])[0]
-        return self.subject.scoring.answers(self.rows, readings)
+            return self.subject.original_readings(self.rows)
+        return plain[0].logits[-1] if plain else self._alone([])[0]
 
     def answers(self, point: Point) -> np.ndarray:
         return self.subject.scoring.answers(self.rows, self._found(point)[0])
@@ -112,7 +111,7 @@ class Probe:
         else:
             engine = self.target.build(program).engine
             outputs = run_rows(engine, subject.encoder, self.rows, description, subject.task)
-        return outputs, work_done(self.target.plan(program), outputs, self.rows)[0]
+        return outputs, work_done(unpriced_plan(program), outputs, self.rows)[0]
 
 
 def _is_watchable(family: Family) -> bool:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+import random
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,24 +16,23 @@ from depthc.evaluation.data import Example
 from depthc.fitting.budget import Budget
 from depthc.fitting.damage import least_needed
 from depthc.fitting.imitation import grown_lessons, imitate
+from depthc.fitting.labelling import follow_labels
 from depthc.fitting.ladders import MERGED_SHARES, Ladders, within_reach
 from depthc.fitting.row_exits import fit_row_exits
-from depthc.fitting.selection import Candidate, safest_first
-from depthc.fitting.settling import can_settle, fit_token_exits
+from depthc.fitting.selection import Candidate, safest_first, worth_testing
+from depthc.fitting.settling import HEAD_TOKENS, can_settle, fit_token_exits, settling_depths
 from depthc.fitting.split import Item, calibration_rows
 from depthc.fitting.subject import Subject, step_flops
 from depthc.fitting.tuning import stage_tokens
 from depthc.fitting.workshop import Workshop
 from depthc.policies.curve import Family, Point
 from depthc.policies.policy import Policy
-from depthc.runtime.tasks import Answerer
-from depthc.training.lessons import Lessons
+from depthc.training.lessons import Batch, Lessons
 
 _IMAGES_A_CLASS = 10  # With fewer, an exit's head cannot learn the classes.
 _TRIAL_FLOPS, _LEAST_TRIAL_ROWS = 5e12, 16  # Of one dense run over the rows that judge a rung.
-_FROZEN_TOKENS = 120_000  # That teach the exits for tokens.
 _TUNED_WORK = 0.5
-_TUNED_DROPS = (0.3, 0.6)  # The least and the most of the blocks that a step leaves out.
+_TUNED_DROPS = (0.33, 0.67)  # The least and the most of the blocks that a step leaves out.
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ def propose(
     subject: Subject, items: Sequence[Item], budget: Budget, workshop: Workshop
 ) -> Proposal:
     count, reach = len(items), within_reach(budget.promise)
+    whole, task = items, subject.task
     items, subject = _parts(subject, items), replace(subject, task=subject.task.of_parts)
     flops = step_flops(subject.dense_plan, [row for _, row in items]).sum()
     most, dense = max(int(_TRIAL_FLOPS / flops), _LEAST_TRIAL_ROWS), Point(Family([], []), [])
@@ -62,16 +64,26 @@ def propose(
     else:
         learns = budget.tune or can_settle(subject)
         held = min(most, calibration_rows(len(items)) if learns else len(items))
+        # No input may have some of its parts on each side.
+        others = whole[
+            sum(
+                n < held for n in itertools.accumulate((len(r.parts) for _, r in whole), initial=0)
+            ) :
+        ]
+        held = len(items) - sum(len(row.parts) for _, row in others)
         rows = [row for _, row in items[:held]]
         ladders = Ladders(subject, rows, subject.original_readings(rows), reach)
-        candidates = _Climb(ladders, items[held:], budget).candidates()
+        candidates = _Climb(
+            ladders, items[held:], budget, functools.partial(follow_labels, task, others)
+        ).candidates()
         count = count if learns else round(count * held / len(items))
     timed = _timed(candidates, ladders, workshop, budget)
     slowed = (
         replace(c, rung=replace(c.rung, work=c.rung.work * timed.get(c.kind, 1)))
         for c in candidates
     )
-    return Proposal([dense, *(candidate.point for candidate in safest_first(slowed))], count, timed)
+    chosen = worth_testing(safest_first(slowed), len(ladders.rows))
+    return Proposal([dense, *(candidate.point for candidate in chosen)], count, timed)
 
 
 def _parts(subject: Subject, items: Sequence[Item]) -> Sequence[Item]:
@@ -101,25 +113,31 @@ class _Climb:
     ladders: Ladders
     items: Sequence[Item]
     budget: Budget
+    follow_labels: Callable[[Lessons], None]
 
     def candidates(self) -> list[Candidate]:
         subject, ladders = self.ladders.subject, self.ladders
         order, again = itertools.tee(least_needed(subject, ladders.rows))
         found = [*ladders.chains(order), *ladders.merges()]
         if can_settle(subject):
-            # A question's own tokens are never the answer, and must still be understood.
-            first = subject.block_count // 2 if isinstance(subject.task, Answerer) else 1
-            exits = fit_token_exits(subject, self._lessons, first)
+            exits, firsts = fit_token_exits(subject, self._lessons), settling_depths(subject)[:3]
             found += ladders.settled(exits)
             if self.budget.tune:
                 exits = copy.deepcopy(exits)
-                found += self._tuned(exits).settled(exits)
+                tuned = self._tuned(
+                    exits, lambda rows, rng: Batch(rows, settles_from=rng.choice(firsts))
+                )
+                found += tuned.settled(exits)
         elif self.budget.tune and self._merging_leads(found):
             found += self._tuned([ladders.merge(MERGED_SHARES[2])]).merges()
         elif self.budget.tune:
             least, most = (max(1, round(share * subject.block_count)) for share in _TUNED_DROPS)
             gone = list(again)
-            found += self._tuned([], lambda rng: gone[: rng.randint(least, most)]).chains(gone)
+
+            def dropping(rows: list[int], rng: random.Random) -> Batch:
+                return Batch(rows, dropped=frozenset(gone[: rng.randint(least, most)]))
+
+            found += self._tuned([], dropping).chains(gone)
         return found
 
     def _merging_leads(self, found: Sequence[Candidate]) -> bool:
@@ -127,10 +145,10 @@ class _Climb:
         nearest = min(safest_first(found), key=lambda c: abs(c.rung.work - _TUNED_WORK))
         return nearest.kind == "merge" and not self.ladders.subject.reads_text
 
-    def _tuned(self, rules: Sequence[Any], *dropped: Any) -> Ladders:
+    def _tuned(self, rules: Sequence[Any], *batch_of: Any) -> Ladders:
         subject, checkpoints = self.ladders.subject, self.budget.checkpoints
         weights = imitate(
-            subject, rules, self._lessons, self._tokens / _TUNED_WORK, checkpoints, *dropped
+            subject, rules, self._lessons, self._tokens / _TUNED_WORK, checkpoints, *batch_of
         )
         return replace(self.ladders, weights=weights)
 
@@ -140,8 +158,11 @@ class _Climb:
 
     @cached_property
     def _lessons(self) -> Lessons:
-        tokens = self._tokens / 2 if self.budget.tune else _FROZEN_TOKENS
-        return grown_lessons(self.ladders.subject, self.items, tokens)
+        tokens = self._tokens if self.budget.tune else HEAD_TOKENS
+        lessons = grown_lessons(self.ladders.subject, self.items, tokens)
+        if self.budget.tune and self.budget.promise.max_drop is not None:
+            self.follow_labels(lessons)
+        return lessons
 
 
 def _timed(

@@ -7,7 +7,8 @@ so many candidates cost no more confidence than one (fixed-sequence testing).
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -15,6 +16,7 @@ from depthc.fitting.thresholds import Rung
 from depthc.policies.curve import Family, Point
 
 T = TypeVar("T")
+_CLEARLY_FASTER = 0.9
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,20 @@ def safest_first(candidates: Iterable[Candidate]) -> list[Candidate]:
         if not kept or candidate.rung.work < kept[-1].rung.work:
             kept.append(candidate)
     return kept
+
+
+def worth_testing(ordered: Sequence[Candidate], rows: int) -> list[Candidate]:
+    """Without those that are no safer than a faster one of another kind, as far as `rows` tell.
+
+    Testing stops at the first failure, so each of them would be a chance to lose the better one.
+    """
+
+    def is_matched(slow: Candidate, fast: Candidate) -> bool:
+        noise = math.sqrt(fast.rung.risk / rows)
+        is_like = slow.kind != fast.kind and fast.rung.risk - slow.rung.risk < noise
+        return is_like and fast.rung.work < _CLEARLY_FASTER * slow.rung.work
+
+    return [c for n, c in enumerate(ordered) if not any(is_matched(c, b) for b in ordered[n + 1 :])]
 
 
 def passing_prefix(

@@ -109,7 +109,7 @@ def roomy_holdout(promise: Promise) -> int:
 
 def _holdout_size(promise: Promise, rows: int) -> int:
     wanted = max(roomy_holdout(promise), min(round(_HOLDOUT_SHARE * rows), _LARGE_HOLDOUT))
-    return max(promise.rows_needed, min(wanted, rows // 2))
+    return max(promise.rows_needed, min(wanted, rows // 2, rows - MIN_FIT_ROWS))
 
 
 def _distinct(examples: Sequence[Example], subject: Subject) -> dict[Hashable, Item]:

@@ -15,7 +15,8 @@ from depthc.compiler.graphs import dims
 from depthc.compiler.program import Program
 from depthc.errors import PolicyError
 from depthc.evaluation.data import Example
-from depthc.evaluation.running import READINGS, encode_examples, run_rows
+from depthc.evaluation.encoding import encode_examples
+from depthc.evaluation.running import READINGS, run_rows
 from depthc.evaluation.scoring import Scoring, scoring_of
 from depthc.fitting.observe import on_fitting_device
 from depthc.fitting.products import fast_products

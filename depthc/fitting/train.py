@@ -21,16 +21,16 @@ from depthc.evaluation.data import Example
 from depthc.evaluation.promise import Reference
 from depthc.evaluation.running import sample_rows
 from depthc.evaluation.scoring import truth_of
-from depthc.evaluation.scoring.labels import has_labels
-from depthc.evaluation.scoring.spans import Entities
+from depthc.fitting.evidence import holdout_evidence
 from depthc.fitting.findings import describe_curve
 from depthc.fitting.imitation import imitation_lessons
+from depthc.fitting.labelling import follow_labels
 from depthc.fitting.learned import Learned
 from depthc.fitting.outcome import Fitted, build_policy, measure
 from depthc.fitting.presets import METHODS, Methods, Preset
 from depthc.fitting.probing import Probe
 from depthc.fitting.recipe import BACKBONE_RATES, Recipe
-from depthc.fitting.split import Item, Split, split_for_training
+from depthc.fitting.split import Split, split_for_training
 from depthc.fitting.subject import Subject, step_flops
 from depthc.fitting.teaching import checked_labels
 from depthc.fitting.training_report import describe_training
@@ -41,7 +41,6 @@ from depthc.policies.curve import Curve, Family, Point
 from depthc.policies.policy import Policy
 from depthc.policies.rules import AnyPath, Exit, Route, Rule, Weights, modules_of
 from depthc.runtime.rows import flatten
-from depthc.runtime.tasks import Tagger
 from depthc.sources import weights_fingerprint
 from depthc.training.backbone import make_backbone
 from depthc.training.checkpoint import Checkpoint, Checkpoints
@@ -101,10 +100,11 @@ class Training:
 
         outcome = measure(subject, build_policy(subject, policy, target), policy, held_out)
         learned.check_gates(outcome)
-        original = subject.scoring.answers(held_out, subject.original_readings(held_out))
-        reference = Reference(task, original, truth)
+        readings = subject.original_readings(held_out)
+        reference = Reference(task, subject.scoring.answers(held_out, readings), truth)
         quality = reference.measure(outcome.answers) | reference.intervals(outcome.answers)
         findings = describe_training(outcome, quality, learned, self.split)
+        findings |= holdout_evidence(subject, outcome, self.split.holdout, reference, readings)
         if policy.curve is not None:
             probe = Probe(subject, target, held_out)
             findings["point"] = point
@@ -178,12 +178,11 @@ class Training:
         return Learner(program, lessons, Objective(task), gating)
 
     def _lessons(self) -> Lessons:
-        """Classes, numbers or tags, where the data has them. Otherwise the original's outputs."""
+        """The labels, where the task can learn from them. Otherwise the original's outputs."""
         task = self.subject.task
         if self._imitates:
             lessons = imitation_lessons(self.subject, self._rows)
-            if isinstance(task, Tagger) and has_labels([example for example, _ in self.split.fit]):
-                _follow_tags(Entities(task), self.split.fit, lessons)
+            follow_labels(task, self.split.fit, lessons)
             return lessons
         if (truth := checked_labels(task, self.split.fit)) is not None:
             targets = torch.from_numpy(truth).float()
@@ -253,17 +252,6 @@ class Training:
         wanted = self.recipe.share * self.subject.block_count
         nearest = int(np.argmin([abs(probe.mean_blocks(point) - wanted) for point in points]))
         return Curve(points, self.split.data_digest, self.split.held_out_of_data), nearest
-
-
-def _follow_tags(scoring: Entities, items: Sequence[Item], lessons: Lessons) -> None:
-    """Where a word's tag is not the original's, the two trade logits."""
-    scoring.truth([example for example, _ in items])  # This names a row whose tags do not fit.
-    for (example, row), outputs in zip(items, lessons.targets, strict=True):
-        (logits,) = outputs.values()
-        for place, tag in zip(row.places, scoring.tags(example), strict=True):
-            if place is not None:
-                pair = [tag, logits[place].argmax()]
-                logits[place, pair] = logits[place, pair[::-1]]
 
 
 def _or(given: float | None, default: float) -> float:

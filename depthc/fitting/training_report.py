@@ -7,7 +7,8 @@ from dataclasses import asdict
 from typing import Any
 
 from depthc.evaluation.report import environment
-from depthc.fitting.findings import data_notes, quality_text, row_counts, work_text
+from depthc.evaluation.wording import quality_text
+from depthc.fitting.findings import data_notes, row_counts, work_text
 from depthc.fitting.learned import Learned, gate_rates
 from depthc.fitting.outcome import Outcome
 from depthc.fitting.split import Split

@@ -5,11 +5,13 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from depthc.errors import ArtifactError, BackendError, summary_of
+from depthc.errors import ArtifactError, BackendError, DepthcError, summary_of
 from depthc.runtime.engine import Engine, OnnxRuntimeEngine
 from depthc.runtime.language import LanguageModel
-from depthc.runtime.manifest import MODEL_FILE, Manifest
+from depthc.runtime.manifest import MODEL_FILE, WEIGHTS_FILE, Manifest, is_own_file
 from depthc.runtime.model import CompiledModel
+from depthc.runtime.plan import route_width
+from depthc.runtime.signature import ROUTE_OUTPUT
 from depthc.runtime.staged.dispatcher import Dispatcher
 from depthc.runtime.staged.onnxruntime import OnnxRuntimeStages
 from depthc.runtime.staged.schedule import SCHEDULE_FILE, Schedule, Stages
@@ -34,9 +36,13 @@ def load(
     folder = Path(path).resolve()
     manifest = Manifest.read(Path(path))
     manifest.check_files(Path(path))
-    return model_class(manifest)(
-        manifest, _open(folder, manifest, threads, engine, lowering), folder
-    )
+    try:
+        opened = _open(folder, manifest, threads, engine, lowering)
+        return model_class(manifest)(manifest, opened, folder)
+    except DepthcError:
+        raise
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise ArtifactError(f"The artifact {path} is damaged ({summary_of(error)}).") from error
 
 
 def _open(
@@ -50,15 +56,10 @@ def _open(
             "tensorrt and jetson-xavier-nx have both, and a choice of lowering."
         )
     if not is_staged:
-        return OnnxRuntimeEngine(folder / MODEL_FILE, threads)
-    try:
-        schedule = Schedule.read(folder)
-        if not all(stage.file in manifest.files for stage in schedule.stages):
-            raise ValueError("it names a file that is not the artifact's")
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise ArtifactError(
-            f"{folder / SCHEDULE_FILE} is damaged ({summary_of(error)})."
-        ) from error
+        _check_listed(folder, manifest, [MODEL_FILE])
+        return _matching(manifest, OnnxRuntimeEngine(folder / MODEL_FILE, threads))
+    schedule = Schedule.read(folder)
+    _check_listed(folder, manifest, [WEIGHTS_FILE, *(stage.file for stage in schedule.stages)])
     stages: Stages
     try:
         stages = (
@@ -72,6 +73,24 @@ def _open(
             "(--engine onnxruntime)."
         ) from error
     return Dispatcher(stages, schedule, manifest.signature, lowering)
+
+
+def _check_listed(folder: Path, manifest: Manifest, names: list[str]) -> None:
+    """An engine follows any name of a weight file within the folder, so none may be a link out."""
+    if not set(names) <= manifest.files.keys():
+        raise ValueError("it needs a file that its manifest does not list")
+    for path in folder.rglob("*"):
+        is_own_file(path)
+
+
+def _matching(manifest: Manifest, engine: OnnxRuntimeEngine) -> Engine:
+    shapes = {output.name: output.shape for output in engine.session.get_outputs()}
+    columns = shapes.get(ROUTE_OUTPUT, [0])[-1]
+    if not set(manifest.signature.outputs) <= shapes.keys() or columns != route_width(
+        manifest.plan
+    ):
+        raise ValueError("its manifest and its graph do not match")
+    return engine
 
 
 def model_class(manifest: Manifest) -> type[CompiledModel]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import zlib
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -11,12 +12,14 @@ from typing import Any
 from depthc.errors import ArtifactError, summary_of
 from depthc.runtime.plan import Step
 from depthc.runtime.signature import Signature
+from depthc.runtime.typed import from_json
 
 FORMAT = 5
 
 MANIFEST_FILE = "manifest.json"
 MODEL_FILE = "model.onnx"
 WEIGHTS_FILE = "model.onnx.data"
+CONFIG_FILE = "config.json"
 POLICY_FILE = "policy.safetensors"
 TOKENIZER_FILE = "tokenizer.json"
 REPORT_FILE = "report.json"
@@ -112,7 +115,7 @@ class Manifest:
     @classmethod
     def read(cls, folder: Path) -> Manifest:
         path = folder / MANIFEST_FILE
-        if not path.is_file():
+        if not is_own_file(path):
             problem = f"it has no {MANIFEST_FILE}" if folder.is_dir() else "there is no such folder"
             raise ArtifactError(f"{folder} is not a depthc artifact: {problem}.")
         try:
@@ -125,33 +128,31 @@ class Manifest:
                 )
             if content.pop("checksum") != _content_checksum(content):
                 raise ValueError("its checksum does not match")
-            return cls._from_json(content if version >= 5 else _with_task(content))
+            return from_json(cls, content if version >= 5 else _with_task(content))
         except ArtifactError:
             raise
         except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise ArtifactError(f"{path} is damaged ({summary_of(error)}). {_REMEDY}") from error
 
     def check_files(self, folder: Path) -> None:
-        for name, checksum in self.files.items():
+        """Nothing is read but files that are listed, and lie in the folder itself."""
+        needed = [REPORT_FILE, *[TOKENIZER_FILE] * (self.text is not None)]
+        for name in [*needed, *self.files]:
             path = folder / name
-            if path.name != name or not path.is_file():
+            if name not in self.files or path.name != name or not is_own_file(path):
                 raise ArtifactError(f"The artifact {folder} is missing {name}. {_REMEDY}")
-            if _checksum(path) != checksum:
+        for name, checksum in self.files.items():
+            if _checksum(path := folder / name) != checksum:
                 raise ArtifactError(f"{path} is damaged: its checksum does not match. {_REMEDY}")
 
-    @classmethod
-    def _from_json(cls, content: dict[str, Any]) -> Manifest:
-        parts = {
-            "source": Source(**content["source"]),
-            "signature": Signature.from_json(content["signature"]),
-            "plan": [Step.from_json(step) for step in content["plan"]],
-            "text": content["text"] and TextSettings(**content["text"]),
-            "image": content.get("image") and ImageSettings(**content["image"]),
-            "language": content.get("language") and Language(**content["language"]),
-            "question": content.get("question") and Question(**content["question"]),
-            "files": dict(content["files"]),
-        }
-        return cls(**{**content, **parts})
+
+def is_own_file(path: Path) -> bool:
+    if os.path.islink(path) and path.resolve().parent != path.parent.resolve():
+        raise ArtifactError(
+            f"{path} is a link to a file outside the artifact. If you trust it, copy the artifact "
+            "with its links followed, as cp -rL does."
+        )
+    return os.path.isfile(path)
 
 
 def _with_task(content: dict[str, Any]) -> dict[str, Any]:

@@ -19,9 +19,10 @@ from depthc.runtime.images import ImageEncoder
 from depthc.runtime.manifest import REPORT_FILE, TOKENIZER_FILE, Manifest
 from depthc.runtime.paths import OnPath, read_paths
 from depthc.runtime.plan import follow, follow_grid
+from depthc.runtime.pretrained import AsPretrained
 from depthc.runtime.rows import flatten, regroup
 from depthc.runtime.signature import ROUTE_OUTPUT
-from depthc.runtime.tasks import TASKS, Task
+from depthc.runtime.tasks import task_named
 from depthc.runtime.text import TextEncoder
 
 
@@ -47,7 +48,7 @@ class Trace:
     depths: list[list[int]] | None  # Where gates decide for tokens: the blocks that each took.
 
 
-class CompiledModel:
+class CompiledModel(AsPretrained):
     """Called like the model that it came from: numpy in and out, or torch in and out."""
 
     def __init__(
@@ -63,6 +64,7 @@ class CompiledModel:
         self.engine = engine
         self.folder = folder
         self.program: Any = program or manifest.program  # A loaded model has its text only.
+        self.task = task_named(manifest.task)
         self.report = json.loads((folder / REPORT_FILE).read_bytes())
         self._write = write or functools.partial(copy_artifact, manifest, folder)
 
@@ -70,7 +72,9 @@ class CompiledModel:
         inputs = self._by_name(args, inputs)
         outputs = self._like(inputs, self._on(path).run(self._feed(inputs)))
         if self.manifest.signature.returns == "mapping":
-            return outputs
+            # A pipeline keeps the attributes of its own class of output only.
+            theirs = getattr(sys.modules.get("transformers.utils.generic"), "ModelOutput", None)
+            return theirs(outputs) if theirs and hasattr(outputs[0], "detach") else outputs
         return outputs[0] if self.manifest.signature.returns == "tensor" else outputs[:]
 
     def trace(self, *args: Any, path: Any = None, **inputs: Any) -> Trace:
@@ -130,11 +134,6 @@ class CompiledModel:
         tokenizer = (self.folder / TOKENIZER_FILE).read_text(encoding="utf-8")
         return TextEncoder(tokenizer, self.manifest.text, self.manifest.signature)
 
-    @functools.cached_property
-    def task(self) -> Task:
-        fields = dict(self.manifest.task or {})
-        return TASKS[fields.pop("kind")](**fields) if fields else Task()
-
     def _on(self, path: Any, per_row: bool = True) -> Any:
         """The engine, for the caller's path if there is one."""
         if path is None:
@@ -156,6 +155,8 @@ class CompiledModel:
 
     def _by_name(self, args: Sequence[Any], inputs: dict[str, Any]) -> dict[str, Any]:
         names = self.manifest.signature.positional[: len(args)]
+        if inputs.get("return_dict"):  # It always does, if its model did.
+            del inputs["return_dict"]
         if len(names) < len(args) or not inputs.keys().isdisjoint(names):
             raise InputError(f"By position the model takes {names}; name the other inputs.")
         return {**dict(zip(names, args)), **inputs}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import astuple, dataclass
-from typing import Any, Mapping, Sequence
+from typing import Any, Sequence
 
 import numpy as np
 
@@ -43,9 +43,9 @@ class Step:
     token_cost: int = 0
     token_gate_cost: int = 0
 
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Step:
-        return cls(**{**data, "cost": Cost(**data["cost"]), "gate_cost": Cost(**data["gate_cost"])})
+
+def route_width(plan: Sequence[Step]) -> int:
+    return sum(step.op in (*_SPAN_CONTROLS, *_EXITS) for step in plan)
 
 
 def follow_tokens(

@@ -21,6 +21,9 @@ PROMPT_ROUTE_INPUT = "depthc_prompt_route"
 PAST_INPUT = "past_key_values.{}.{}"
 PRESENT_OUTPUT = "present.{}.{}"
 
+# In one input of one call.
+MAX_TOKENS, MAX_NUMBERS = 1 << 20, 1 << 28
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -55,14 +58,13 @@ class Signature:
     length_input: str | None  # The input whose second axis is the number of tokens.
     padding: Padding | None = None
 
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> Signature:
-        inputs = [
-            InputSpec(**{**spec, "axes": [Axis(**axis) for axis in spec["axes"]]})
-            for spec in data["inputs"]
-        ]
-        padding = data["padding"] and Padding(**data["padding"])
-        return cls(**{**data, "inputs": inputs, "padding": padding})
+    def __post_init__(self) -> None:
+        with_length = [None, *(spec.name for spec in self.inputs if spec.axes)]
+        named = self.length_input, self.padding and self.padding.input
+        if not (self.inputs and self.outputs and all(name in with_length for name in named)):
+            raise ValueError("its signature names an input that it does not have")
+        if not all(np.dtype(spec.dtype).kind in "biuf" for spec in self.inputs):
+            raise ValueError("an input is not of numbers")
 
     @property
     def max_length(self) -> int | None:
@@ -77,6 +79,10 @@ class Signature:
             if spec.name in extra:
                 feed[spec.name] = as_array(spec, extra.pop(spec.name))
                 _check_shape(spec, feed[spec.name].shape, sizes)
+                is_ids = len(spec.axes) == 1 and spec.dtype.startswith("int")
+                if feed[spec.name].size > (most := MAX_TOKENS if is_ids else MAX_NUMBERS):
+                    problem = f"one call takes {most:,} entries at most. Split the batch"
+                    raise _shape_error(spec, feed[spec.name].shape, problem)
             elif spec.fill is not None and feed:
                 rows, *sizes_given = next(iter(feed.values())).shape  # Of tokens, or of pixels.
                 own = sizes_given[:1] if len(spec.axes) == 1 else sizes_given[-2:]

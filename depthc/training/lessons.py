@@ -22,6 +22,7 @@ class Batch:
     rows: list[int]
     depth: int | None = None  # When set, only the first blocks run, with the exits among them.
     dropped: frozenset[int] = frozenset()  # Blocks that do not run.
+    settles_from: int = 0  # No token exits until this many blocks have run.
 
 
 @dataclass(frozen=True)

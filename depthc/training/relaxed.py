@@ -45,7 +45,7 @@ def run_relaxed(
 
     Tokens do leave, because the others must learn to do with what those leave behind.
     """
-    run, state = RelaxedRun(), program.embed(inputs)
+    run, state, depth = RelaxedRun(), program.embed(inputs), 0
 
     def opening(op: ops.SpanControl) -> Tensor:
         scores = state.call(op.gate)[0].float()
@@ -55,9 +55,12 @@ def run_relaxed(
     for place, op in enumerate(program.body):
         if batch.depth is not None and max(op.blocks, default=-1) >= batch.depth:
             return run
+        depth = max(op.blocks, default=depth - 1) + 1
         match op:
             case _ if len(state.rows) == 0:
                 break
+            case ops.Exit(per_token=True) if depth < batch.settles_from:
+                pass
             case ops.Exit(per_token=True):
                 state = op(state)
                 assert isinstance(state, GridState)

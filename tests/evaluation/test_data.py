@@ -1,5 +1,7 @@
 import json
 
+import datasets
+import pandas
 import pytest
 
 from depthc.errors import DataError
@@ -101,3 +103,53 @@ def test_multi_label_rows_are_lists_or_flags():
     expected = [[True, False, True], [False, False, False]]
     for labels in ([[0, 2], []], ["red, blue", ""], [[1, 0, 1], [0, 0, 0]], ["[1,0,1]", "0;0;0"]):
         assert labels_of(labels, multi_label=True) == expected
+
+
+ROWS = [{"text": "NA", "label": 1}, {"text": "a fine; warm film", "label": 0}]
+
+
+def pairs(data, columns=None):
+    return [(example.input, int(example.label)) for example in read_examples(data, columns)]
+
+
+def test_every_container_gives_the_same_rows(tmp_path, monkeypatch):
+    frame, dataset = pandas.DataFrame(ROWS), datasets.Dataset.from_list(ROWS)
+    frame.to_parquet(tmp_path / "rows.parquet")
+    frame.to_json(tmp_path / "columns.json")
+    frame.to_csv(tmp_path / "indexed.csv")
+    (tmp_path / "wrapped.json").write_text(json.dumps({"version": 1, "data": ROWS}))
+    asked = []
+    monkeypatch.setattr(datasets, "load_dataset", lambda *a, **k: asked.append((*a, k)) or dataset)
+    for data in (frame, dataset, "someone/reviews:test", *tmp_path.iterdir()):
+        assert pairs(data) == pairs(ROWS), data
+    assert asked == [("someone/reviews", None, {"split": "test"})]
+    with pytest.raises(DataError, match=r"has the splits \['train', 'test'\]"):
+        read_examples(datasets.DatasetDict(train=dataset, test=dataset))
+
+
+def test_usual_names_are_recognised_and_others_can_be_named(tmp_path):
+    (tmp_path / "a.csv").write_text(
+        "Export of 2 May\n\nUser;Review Text ;Sentiment\nann;null;Pos\nbo;dull plot;awful\n"
+    )
+    examples = read_examples(tmp_path / "a.csv", Columns(label_map={"Awful": "negative"}))
+    assert [example.input for example in examples] == ["null", "dull plot"]
+    assert read_classes(examples, Classifier(["NEGATIVE", "POSITIVE"], False)).argmax(
+        1
+    ).tolist() == [1, 0]
+
+
+def test_a_datasets_class_names_count_before_its_numbers():
+    features = datasets.Features(
+        text=datasets.Value("string"), label=datasets.ClassLabel(names=["b", "a"])
+    )
+    examples = read_examples(datasets.Dataset.from_list(ROWS, features))
+    for labels, expected in ((["A", "B"], [0, 1]), (["LABEL_0", "LABEL_1"], [1, 0])):
+        assert read_classes(examples, Classifier(labels, False)).argmax(1).tolist() == expected
+
+
+def test_a_folder_of_images_is_labelled_by_its_subfolders(tmp_path):
+    for name in ("cat/1.JPG", "dog/2.png", "dog/notes.txt", ".hidden/3.png"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+    found = [(example.input, example.label) for example in read_examples(tmp_path)]
+    assert found == [(tmp_path / "cat/1.JPG", "cat"), (tmp_path / "dog/2.png", "dog")]

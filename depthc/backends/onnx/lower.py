@@ -64,7 +64,7 @@ def lower(program: Program, precision: str) -> ir.Model:
     return RemoveUnusedNodesPass()(model).model
 
 
-def _quantizer(program: Program, precision: str) -> Callable[[fx.Graph], int] | None:
+def _quantizer(program: Program, precision: str) -> Callable[[fx.Graph], None] | None:
     if precision == "fp32":
         return None
     if program.origin.generates:

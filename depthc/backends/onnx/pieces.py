@@ -39,7 +39,7 @@ class PieceLowering:
         self,
         *,
         packed: bool,
-        quantize: Callable[[fx.Graph], int] | None,
+        quantize: Callable[[fx.Graph], None] | None,
         fusions: Fusions = FUSIONS,
         translations: Mapping[str, Translation] = TRANSLATIONS,
     ) -> None:

@@ -27,13 +27,11 @@ _GELU_ZERO_POINT = 16
 _GELU_LEAST_RANGE = 0.17 * (255 - _GELU_ZERO_POINT) / _GELU_ZERO_POINT
 
 
-def quantize(graph: fx.Graph) -> int:
-    """Rewrite every product with a constant matrix, and give their number."""
-    products = weight_products(graph)
-    for node in products:
+def quantize(graph: fx.Graph) -> None:
+    """Rewrite every product with a constant matrix."""
+    for node in weight_products(graph):
         with graph.inserting_before(node):
             replace_node(node, _quantized_product(graph, node.args[0], node.all_input_nodes[-1]))
-    return len(products)
 
 
 def weight_products(graph: fx.Graph) -> list[fx.Node]:

@@ -13,8 +13,10 @@ from depthc.errors import ArtifactError
 from depthc.evaluation.bench import Load
 from depthc.evaluation.language.corpus import perplexity
 from depthc.evaluation.language.likelihood import Ids
-from depthc.evaluation.language.tasks import Task, scorer
+from depthc.evaluation.language.promise import verdict
+from depthc.evaluation.language.tasks import Result, Task, scorer
 from depthc.evaluation.language.timing import decoding_costs, time_generation
+from depthc.evaluation.promise import Promise
 from depthc.evaluation.report import environment
 from depthc.runtime.generation import Decoding, exactly
 from depthc.runtime.language import LanguageModel
@@ -56,9 +58,20 @@ class LanguageBench:
                 | {"agreement": float(np.mean(found.answers == expected.answers))}
                 for name, found in results.items()
             },
+            "promise": self._promise(results["compiled"], expected),
             "generated": {name: self._writing(model, original) for name, model in models.items()},
             "latency": [self._latency(models, results, size) for size in self.load.batch_sizes],
             "environment": environment(self.load.threads, self.fast.engine),
+        }
+
+    def _promise(self, found: Result, expected: Result) -> dict[str, str] | None:
+        """It is about running text, so questions cannot test it."""
+        if "budget" not in self.fast.report or not found.windows:
+            return None
+        promise = Promise(**self.fast.report["budget"]["promise"])
+        return {
+            "statement": str(promise),
+            "verdict": verdict(promise, found.windows, expected.windows),
         }
 
     def _decoding(self, model: LanguageModel, prompts: Sequence[Ids]) -> Decoding:

@@ -35,6 +35,7 @@ class Result:
     answers: np.ndarray  # For each token or question: what agreement compares.
     mean_blocks: float  # For a token that is scored or generated.
     mean_flops: float
+    windows: Sequence[Scored] = ()  # Of running text.
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Perplexity:
         picks = joined(scored, "picks")
         right = float((picks == joined(scored, "tokens")).mean())
         figures = {"perplexity": perplexity(scored), "accuracy": right, "tokens": len(picks)}
-        return Result(figures, picks, *_work(scored))
+        return Result(figures, picks, *_work(scored), scored)
 
 
 @dataclass(frozen=True)

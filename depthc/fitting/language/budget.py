@@ -9,15 +9,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
-from scipy import stats
 
 from depthc.backends.target import Build, Target
 from depthc.errors import PolicyError
-from depthc.evaluation.language.likelihood import Scored
+from depthc.evaluation.language.promise import worst_loss
 from depthc.evaluation.language.timing import decoding_costs, time_generation
-from depthc.evaluation.promise import Promise
 from depthc.fitting.budget import Budget
 from depthc.fitting.findings import describe
 from depthc.fitting.judge import Judge, Verdict, estimated_gain
@@ -81,23 +78,6 @@ def fit_language(budget: Budget, subject: Subject, target: Target) -> Fitted:
     verdict = Judge(workshop, test, gain).best(*passing_prefix(points, trial))
     findings = describe(verdict, budget, split, "approximate t")
     return Fitted(verdict.outcome.build, verdict.outcome.policy, findings)
-
-
-def worst_loss(promise: Promise, scored: Sequence[Scored], original: Sequence[Scored]) -> float:
-    """An upper confidence bound, from Student's t over windows.
-
-    The tokens of a window are far from independent, so counting them would prove too much.
-    """
-
-    def lost(ours: Scored, theirs: Scored) -> int:
-        if promise.max_drop is None:
-            return int((ours.picks != theirs.picks).sum())
-        return int((theirs.picks == ours.tokens).sum() - (ours.picks == ours.tokens).sum())
-
-    losses, sizes = np.array(list(map(lost, scored, original))), [len(s.tokens) for s in scored]
-    rate = losses.sum() / sum(sizes)
-    error = stats.sem(losses - rate * np.array(sizes)) / np.mean(sizes)
-    return float(rate + stats.t.ppf(promise.confidence, len(sizes) - 1) * error)
 
 
 @torch.no_grad()

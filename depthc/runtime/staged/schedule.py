@@ -9,6 +9,8 @@ from typing import Any, Mapping, Protocol, Sequence
 
 import numpy as np
 
+from depthc.runtime.typed import from_json
+
 SCHEDULE_FILE = "stages.json"
 
 # What stages read and give, besides the model's side inputs. A graph's output has the suffix.
@@ -68,15 +70,7 @@ class Schedule:
 
     @classmethod
     def read(cls, folder: Path) -> Schedule:
-        content = json.loads((folder / SCHEDULE_FILE).read_bytes())
-        for stage in content["stages"]:
-            stage["inputs"] = {name: Port(**port) for name, port in stage["inputs"].items()}
-        parts = {
-            "stages": [Stage(**stage) for stage in content["stages"]],
-            "steps": [Step(**step) for step in content["steps"]],
-            "slots": content["slots"] and [Port(**port) for port in content["slots"]],
-        }
-        return cls(**{**content, **parts})
+        return from_json(cls, json.loads((folder / SCHEDULE_FILE).read_bytes()))
 
     def shapes(self, port: Port) -> list[list[int]]:
         """The least, the usual and the most."""

@@ -28,8 +28,8 @@ _CHUNK = 1 << 17  # Weights at a time, so that the search stays in the processor
 _INT8_PRODUCTS = 4  # MatMulNBits' accuracy level.
 
 
-def quantize_blockwise(graph: fx.Graph, bits: int, importance: Mapping[str, Tensor]) -> int:
-    """Rewrite every product with a constant matrix, and give their number."""
+def quantize_blockwise(graph: fx.Graph, bits: int, importance: Mapping[str, Tensor]) -> None:
+    """Rewrite every product with a constant matrix."""
     products = [
         node
         for node in weight_products(graph)
@@ -44,7 +44,6 @@ def quantize_blockwise(graph: fx.Graph, bits: int, importance: Mapping[str, Tens
             parts = (graph.call_function(operator.getitem, (packed, i)) for i in range(2))
             args = (x, *parts, inputs, bits)
             replace_node(node, graph.call_function(blockwise_product, args))
-    return len(products)
 
 
 def packed_weight(weight: Tensor, importance: Tensor, bits: int) -> tuple[Tensor, Tensor]:

@@ -28,6 +28,7 @@ _OTHERS = """Abs Add And AveragePool Cast Concat Constant ConstantOfShape DepthT
     Pad Range Reshape ScatterElements ScatterND Shape Shrink Sign Size Slice SpaceToDepth Split
     Squeeze Sub Sum Tile Transpose Trilu Unsqueeze Where Xor"""
 _CONSTANT_INPUTS = {"TopK": 1, "CumSum": 1, "Slice": 3, "Squeeze": 1, "Unsqueeze": 1}
+_LATER_ATTRIBUTES = {"saturate": 1, "antialias": 0, "keep_aspect_ratio_policy": "stretch"}
 _TYPES = {"FLOAT", "FLOAT16", "INT8", "INT32", "INT64", "BOOL"}
 
 
@@ -41,8 +42,9 @@ def to_opset_17(scope: Scope) -> None:
                 node.attributes.add(ir.AttrInt64s("axes", axes.ravel().tolist()))
         elif node.op_type == "Shape" and node.attributes:
             _slice_the_shape(scope, node)
-        elif node.op_type == "Cast":
-            node.attributes.pop("saturate", None)
+        for name, idle in _LATER_ATTRIBUTES.items():
+            if name in node.attributes and node.attributes[name].value == idle:
+                del node.attributes[name]
 
 
 def check(model: ir.Model, target: str, oldest: bool) -> None:

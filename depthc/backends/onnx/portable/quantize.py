@@ -22,7 +22,21 @@ from depthc.compiler.graphs import replace_node, value
 _LIMIT = 127
 
 
-def quantize_in_pairs(graph: fx.Graph) -> int:
+def quantize_weights(graph: fx.Graph) -> None:
+    """For a language model, whose small channels one scale for a token would lose.
+
+    Decoding is bound by reading the weights, so the tokens stay as they are.
+    """
+    for node in weight_products(graph):
+        x, weight = node.args[0], node.all_input_nodes[-1]
+        with graph.inserting_before(node):
+            parts = (graph.call_function(part, (weight,)) for part in (_codes, _steps))
+            replace_node(
+                node, graph.call_function(widened_product, (x, *parts, value(weight).dtype))
+            )
+
+
+def quantize_in_pairs(graph: fx.Graph) -> None:
     products, rounded = weight_products(graph), dict[Any, fx.Node]()
     for node in products:
         x, weight = node.args[0], node.all_input_nodes[-1]
@@ -33,7 +47,6 @@ def quantize_in_pairs(graph: fx.Graph) -> int:
             replace_node(
                 node, graph.call_function(paired_product, (rounded[x], *parts, value(weight).dtype))
             )
-    return len(products)
 
 
 def _codes(weight: Tensor) -> Tensor:
@@ -60,6 +73,19 @@ def paired_product(
     steps: Tensor,
     dtype: torch.dtype,
 ) -> ir.Value:
-    weight = scope.op("DequantizeLinear", codes, steps, np.zeros(len(steps), np.int8), axis=1)
-    product = scope.op("Mul", scope.op("MatMul", tokens[0], weight), tokens[1])
+    product = scope.op(
+        "Mul", scope.op("MatMul", tokens[0], _widened(scope, codes, steps)), tokens[1]
+    )
     return scope.op("Cast", product, to=from_torch_dtype(dtype))
+
+
+@kernel
+def widened_product(
+    scope: Scope, x: ir.Value, codes: Tensor, steps: Tensor, dtype: torch.dtype
+) -> ir.Value:
+    weight = scope.op("Cast", _widened(scope, codes, steps), to=from_torch_dtype(dtype))
+    return scope.op("MatMul", x, weight)
+
+
+def _widened(scope: Scope, codes: Tensor, steps: Tensor) -> ir.Value:
+    return scope.op("DequantizeLinear", codes, steps, np.zeros(len(steps), np.int8), axis=1)

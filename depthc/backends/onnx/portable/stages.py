@@ -17,7 +17,7 @@ from depthc.backends.onnx.pieces import PieceLowering
 from depthc.backends.onnx.portable import legal
 from depthc.backends.onnx.portable.aten import portable_translations
 from depthc.backends.onnx.portable.maker import OnnxMaker
-from depthc.backends.onnx.portable.quantize import quantize_in_pairs
+from depthc.backends.onnx.portable.quantize import quantize_in_pairs, quantize_weights
 from depthc.backends.onnx.portable.single import Single
 from depthc.backends.onnx.scope import Scope
 from depthc.backends.staged.plan import Part, Plan, cached_blocks
@@ -40,7 +40,7 @@ def write_stages(
     program: Program, folder: Path, target: str, precision: str, shapes: Shapes
 ) -> Schedule:
     plan, pieces = Plan(program), Pieces(program, precision)
-    ports, graphs = Ports(pieces, shapes), _Graphs(target, precision)
+    ports, graphs = Ports(pieces, shapes), _Graphs(target, precision, program.origin.generates)
     stages = []
     for number, part in enumerate(plan.parts):
         port = functools.partial(ports.port, visits=cached_blocks(part.body), stack=part.stack)
@@ -73,11 +73,12 @@ def _single(plan: Plan, ports: Ports, graphs: _Graphs) -> Stage:
 
 
 class _Graphs:
-    def __init__(self, target: str, precision: str) -> None:
+    def __init__(self, target: str, precision: str, generates: bool) -> None:
+        quantize = quantize_weights if generates else quantize_in_pairs
         self.target, self.models, self.oldest = target, list[ir.Model](), target == JETSON
         self.lowering = PieceLowering(
             packed=False,
-            quantize=quantize_in_pairs if precision == "int8" else None,
+            quantize=quantize if precision == "int8" else None,
             fusions=PLAIN_PRODUCTS,
             translations=portable_translations(has_layer_norm=not self.oldest),
         )
