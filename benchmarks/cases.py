@@ -65,7 +65,7 @@ def _images(data: Path) -> Splits:
     fitting, scoring = (
         _read(data / f"imagenet_{n}/labels.jsonl") for n in ("one_per_class", "val")
     )
-    return fitting[:200], fitting[200:], scoring
+    return fitting[:200], *_halves(scoring)  # The model has seen the first set.
 
 
 def _tags(data: Path) -> Splits:

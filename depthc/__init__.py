@@ -27,7 +27,9 @@ if TYPE_CHECKING:
     from depthc.policies.gates import Patience as Patience
     from depthc.policies.gates import PooledLinear as PooledLinear
     from depthc.policies.gates import SemanticGate as SemanticGate
+    from depthc.policies.gates import Unlikely as Unlikely
     from depthc.policies.gates import masked_mean as masked_mean
+    from depthc.policies.heads import Tagging as Tagging
     from depthc.policies.heads import TokenHead as TokenHead
     from depthc.policies.policy import Policy as Policy
     from depthc.policies.routers import WindowRouter as WindowRouter
@@ -45,6 +47,7 @@ if TYPE_CHECKING:
     from depthc.runtime.language import LanguageModel as LanguageModel
     from depthc.runtime.loader import load as load
     from depthc.runtime.model import CompiledModel as CompiledModel
+    from depthc.sources import Trusted as Trusted
     from depthc.training.checkpoint import Checkpoints as Checkpoints
 
 _NAMES = {
@@ -56,9 +59,10 @@ _NAMES = {
     "fitting.budget": ["Budget"],
     "policies.gates": [
         *("Certainty", "ConstantGate", "DistanceFrom", "LabelMargin", "Margin", "Patience"),
-        *("PooledLinear", "SemanticGate", "masked_mean"),
+        *("PooledLinear", "SemanticGate", "Unlikely", "masked_mean"),
     ],
-    "policies.heads": ["TokenHead"],
+    "policies.heads": ["Tagging", "TokenHead"],
+    "sources": ["Trusted"],
     "policies.policy": ["Policy"],
     "policies.routers": ["WindowRouter"],
     "policies.rules": [

@@ -38,7 +38,7 @@ def bench_command(
     batch_sizes: Annotated[
         list[int] | None,
         Option(
-            "--batch-size", min=1, help="Repeatable.", show_default="1 and 32; 1 and 8 to generate"
+            "--batch-size", min=1, help="Repeatable.", show_default="1, and 32 texts or 8 prompts"
         ),
     ] = None,
     timed_rows: Annotated[
@@ -88,7 +88,7 @@ def bench_command(
         bench = LanguageBench(fast, read_task(data, fast, task, limit, columns), timing)
     elif task is None and limit is None:
         timing = Load(
-            batch_sizes or (1, 32),
+            batch_sizes or _usual_sizes(fast.manifest.image),
             timed_rows or (64 if fast.manifest.image else 256),
             rounds,
             threads,
@@ -112,6 +112,11 @@ def bench_command(
         print(f"depthc: {failure}", file=sys.stderr)
     if results["failures"]:
         raise Exit(1)
+
+
+def _usual_sizes(image: Any) -> tuple[int, ...]:
+    """Images that keep their shapes are large, and seldom share a batch."""
+    return (1, 32) if image is None else (1, 16) if image.size or image.crop else (1,)
 
 
 def _failures(results: Mapping[str, Any], max_latency_ms: float | None) -> Iterator[str]:

@@ -68,7 +68,10 @@ def row_counts(split: Split) -> dict[str, int]:
 def work_text(found: dict[str, Any], block_count: int) -> str:
     blocks, flops = found["mean_blocks"], found["flops_share"]
     unit = "token" if "tokens" in found["holdout"] else "row"
-    return f"A {unit} runs {blocks:.2f} of {block_count} blocks and {flops:.0%} of the FLOPs"
+    visits = (
+        f"{blocks:.2f} of {block_count} blocks" if blocks <= block_count else f"{blocks:.2f} blocks"
+    )
+    return f"A {unit} runs {visits} and {flops:.0%} of the FLOPs"
 
 
 def data_notes(found: dict[str, Any]) -> Iterator[str]:

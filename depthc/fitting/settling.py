@@ -53,7 +53,7 @@ def fit_token_exits(subject: Subject, lessons: Lessons) -> list[Exit]:
     """On the dense model's streams. Each starts as the one before."""
     encoder, device, exits = subject.encoder, fitting_device(), list[Exit]()
     totals = np.cumsum([row.length for row in lessons.rows])
-    batches = encoder.batches(lessons.rows[: 1 + np.searchsorted(totals, HEAD_TOKENS)])
+    batches = encoder.batches(lessons.rows[: 1 + int(totals.searchsorted(HEAD_TOKENS))])
     targets = [np.column_stack([*lessons.targets[n].values()]) for batch in batches for n in batch]
     wanted = torch.from_numpy(np.vstack(targets)).to(device)
     with on_fitting_device(subject.captured) as program, torch.random.fork_rng(devices=[]):

@@ -16,6 +16,7 @@ from depthc.runtime.staged.dispatcher import Dispatcher
 from depthc.runtime.staged.onnxruntime import OnnxRuntimeStages
 from depthc.runtime.staged.schedule import SCHEDULE_FILE, Schedule, Stages
 from depthc.runtime.staged.tensorrt import TensorRtStages
+from depthc.runtime.tasks import Classifier, task_named
 
 ENGINES = ("tensorrt", "onnxruntime")
 
@@ -85,7 +86,14 @@ def _check_listed(folder: Path, manifest: Manifest, names: list[str]) -> None:
 
 def _matching(manifest: Manifest, engine: OnnxRuntimeEngine) -> Engine:
     shapes = {output.name: output.shape for output in engine.session.get_outputs()}
-    columns = shapes.get(ROUTE_OUTPUT, [0])[-1]
+    takes = {given.name for given in engine.session.get_inputs()}
+    if not takes.issuperset(spec.name for spec in manifest.signature.inputs):
+        raise ValueError("its inputs are not its graph's")
+    columns, task = shapes.get(ROUTE_OUTPUT, [0])[-1], task_named(manifest.task)
+    if isinstance(task, Classifier) and shapes[manifest.signature.outputs[0]][1:] != [
+        len(task.labels)
+    ]:
+        raise ValueError("its labels are not its graph's")
     if not set(manifest.signature.outputs) <= shapes.keys() or columns != route_width(
         manifest.plan
     ):

@@ -53,6 +53,10 @@ class TextSettings:
     cut_side: str  # The end from which an overlong text is cut: "left" or "right".
     template: str | None = None  # A prompt that each text is put into.
 
+    def __post_init__(self) -> None:
+        if self.cut_side not in ("left", "right") or (self.max_length or 1) < 1:
+            raise ValueError("its settings for text are out of range")
+
 
 @dataclass(frozen=True)
 class ImageSettings:

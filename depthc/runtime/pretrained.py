@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +49,8 @@ class AsPretrained:
     @property
     def device(self) -> Any:
         """Where it wants its inputs. Outputs go back to wherever they came from."""
+        if "transformers.pipelines" in sys.modules:  # It is the first thing that a pipeline asks.
+            _transformers(type(self))
         return importlib.import_module("torch").device("cpu")
 
     @property

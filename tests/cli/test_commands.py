@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from depthc import compile as compile_
 from tests import sentiment
 from tests.sentiment import write_rows
 
@@ -41,6 +42,14 @@ def test_the_main_job(depthc, model_folder, tmp_path, any_speed):
     status, out, _ = depthc("bench", fast, "--data", test, "--baseline", fast, "--rounds", 1)
     assert (status, "100.00%" in out, "batch 32 p95" in out) == (0, True, True)
     assert "Promise: at least 98%" in depthc("inspect", fast)[1]
+
+    quick = ["--data", test, "--rounds", 1, "--timed-rows", 4]
+    status, _, err = depthc("bench", fast, *quick, "--baseline", fast, "--max-latency-ms", 0)
+    assert (status, "At batch 1 the best round took" in err) == (1, True)
+    other = compile_(sentiment.untrained(), "0", processor=sentiment.tokenizer())
+    status, out, err = depthc("bench", fast, *quick, "--baseline", other.folder, "--json")
+    assert (status, json.loads(out)["promise"]["verdict"]) == (1, "broken")
+    assert "breaks the promise" in err
 
 
 def test_a_given_chain(depthc, model_folder, tmp_path):

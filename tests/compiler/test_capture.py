@@ -159,9 +159,8 @@ class TwoStacks(nn.Module):
         return self.upper(self.lower(x))
 
 
-def test_the_user_names_one_of_several_stacks():
-    with pytest.raises(CaptureError, match=r"'lower' \(2 blocks\), 'upper' \(3 blocks\).*--stack"):
-        capture(TwoStacks(), EXAMPLE)
+def test_every_stack_is_captured_unless_the_user_names_one():
+    assert capture(TwoStacks(), EXAMPLE).origin.stack == "lower,upper"
     with pytest.raises(CaptureError, match="'middle' is not a block stack: found 'lower'"):
         capture(TwoStacks(), EXAMPLE, stack="middle")
     assert capture(TwoStacks(), EXAMPLE, stack="lower").origin.block_count == 2

@@ -23,7 +23,7 @@ def bart():
 def test_blocks_are_numbered_through_the_encoder_and_the_decoder():
     assert str(apply_policy(bart(), Policy(Chain("0,0,3")))).splitlines()[1:] == [
         "  embed",
-        "  blocks 0x2",
+        "  blocks 0,0",
         "  bridge to model.decoder.layers",
         "  block 3",
         "  head",
@@ -54,7 +54,7 @@ def test_a_chain_in_a_resnet_drops_the_same_blocks_as_deleting_them_does():
     ("rule", "message"),
     [
         (Chain("0-3,1"), "takes the stacks in their order"),
-        (Exit(0, Hash(2), 1), "only exit in the last stack"),
+        (Exit(0, Hash(3), 1), "only exit in the last stack"),
     ],
 )
 def test_refusals(rule, message):

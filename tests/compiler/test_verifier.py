@@ -12,9 +12,9 @@ from tests import models
 def broken_bodies():
     program = models.program("bert")
     block = program.body[0]
-    gate = stream_reader(program, models.gate(), scores=True)
-    head = stream_reader(program, models.gate(models.CLASSES))
-    narrow_head = stream_reader(program, models.gate(2))
+    gate = stream_reader(program, 0, models.gate(), scores=True)
+    head = stream_reader(program, 0, models.gate(models.CLASSES))
+    narrow_head = stream_reader(program, 0, models.gate(2))
     margin = answer_reader(head, Margin())
     narrow = ops.Block(0, block.piece, position=0)
     return {

@@ -52,11 +52,11 @@ def test_two_text_columns_are_a_pair_in_the_files_order(tmp_path):
 
 
 def test_unclear_columns_are_settled_by_option(tmp_path):
-    content = "review,sentiment\nvery good,positive\nnot good,negative"
-    with pytest.raises(DataError, match=r"\['review', 'sentiment'\].*--text-column"):
+    content = "remark,tone\nvery good,positive\nnot good,negative"
+    with pytest.raises(DataError, match=r"\['remark', 'tone'\].*--text-column"):
         read(tmp_path, "a.csv", content)
-    assert read(tmp_path, "a.csv", content, label="Sentiment")[0] == ("very good", "positive")
-    assert read(tmp_path, "a.csv", content, text=["review"])[0] == ("very good", None)
+    assert read(tmp_path, "a.csv", content, label="Tone")[0] == ("very good", "positive")
+    assert read(tmp_path, "a.csv", content, text=["remark"])[0] == ("very good", None)
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,7 @@ def test_a_bad_file_names_the_cause(tmp_path, name, content, message):
 
 
 def test_data_in_memory():
-    assert read_examples([("a", "b")])[0].text == ("a", "b")
+    assert read_examples([("a", "b")])[0].input == ("a", "b")
     assert read_examples({"text": ["a", "b"], "label": [0, 1]})[1] == Example("b", 1, "data[1]")
     with pytest.raises(DataError, match=r"data\[0\].*To give labels"):
         read_examples([("a", 1)])
@@ -105,7 +105,7 @@ def test_multi_label_rows_are_lists_or_flags():
         assert labels_of(labels, multi_label=True) == expected
 
 
-ROWS = [{"text": "NA", "label": 1}, {"text": "a fine; warm film", "label": 0}]
+TWO = [{"text": "NA", "label": 1}, {"text": "a fine; warm film", "label": 0}]
 
 
 def pairs(data, columns=None):
@@ -113,15 +113,15 @@ def pairs(data, columns=None):
 
 
 def test_every_container_gives_the_same_rows(tmp_path, monkeypatch):
-    frame, dataset = pandas.DataFrame(ROWS), datasets.Dataset.from_list(ROWS)
+    frame, dataset = pandas.DataFrame(TWO), datasets.Dataset.from_list(TWO)
     frame.to_parquet(tmp_path / "rows.parquet")
     frame.to_json(tmp_path / "columns.json")
     frame.to_csv(tmp_path / "indexed.csv")
-    (tmp_path / "wrapped.json").write_text(json.dumps({"version": 1, "data": ROWS}))
+    (tmp_path / "wrapped.json").write_text(json.dumps({"version": 1, "data": TWO}))
     asked = []
     monkeypatch.setattr(datasets, "load_dataset", lambda *a, **k: asked.append((*a, k)) or dataset)
     for data in (frame, dataset, "someone/reviews:test", *tmp_path.iterdir()):
-        assert pairs(data) == pairs(ROWS), data
+        assert pairs(data) == pairs(TWO), data
     assert asked == [("someone/reviews", None, {"split": "test"})]
     with pytest.raises(DataError, match=r"has the splits \['train', 'test'\]"):
         read_examples(datasets.DatasetDict(train=dataset, test=dataset))
@@ -142,7 +142,7 @@ def test_a_datasets_class_names_count_before_its_numbers():
     features = datasets.Features(
         text=datasets.Value("string"), label=datasets.ClassLabel(names=["b", "a"])
     )
-    examples = read_examples(datasets.Dataset.from_list(ROWS, features))
+    examples = read_examples(datasets.Dataset.from_list(TWO, features))
     for labels, expected in ((["A", "B"], [0, 1]), (["LABEL_0", "LABEL_1"], [1, 0])):
         assert read_classes(examples, Classifier(labels, False)).argmax(1).tolist() == expected
 

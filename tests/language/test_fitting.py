@@ -9,10 +9,17 @@ import depthc
 from depthc import Budget, Chain, Loop, Policy, Prompted, Skip
 from depthc.api import dense_baselines
 from depthc.errors import ArtifactError, CaptureError, DataError, PolicyError, TrainingError
+from depthc.evaluation.data import read_examples
 from depthc.evaluation.language.likelihood import Scored
+from depthc.evaluation.language.promise import worst_loss
 from depthc.evaluation.promise import Promise
-from depthc.fitting.language.budget import worst_loss
+from depthc.fitting.language.pricing import paying_gates
+from depthc.fitting.language.reading import Reading
+from depthc.fitting.language.texts import split_text
+from depthc.fitting.subject import Subject
 from depthc.passes.pipeline import finish, place_rules
+from depthc.runtime.staged.costs import Costs
+from depthc.sources import SourceModel
 from depthc.training.lessons import Batch
 from depthc.training.relaxed import run_relaxed, straight_through
 from tests import decoders
@@ -23,7 +30,7 @@ def test_training_runs_the_program_that_ships():
     rules = Skip("0-1", Hash(), per_token=True), Loop(2, Hash(seed=1), 3, per_token=True)
     program = finish(place_rules(decoders.program("gemma3"), Policy(*rules)))
     inputs = decoders.prompts([9, 6], side="right")
-    (relaxed,) = run_relaxed(program, inputs, Batch([]), straight_through).answers
+    ((relaxed,),) = run_relaxed(program, inputs, Batch([]), straight_through).answers
     expected = program(inputs).answers[0][inputs["attention_mask"] == 1]
     torch.testing.assert_close(relaxed.squeeze(1), expected, atol=1e-4, rtol=0)
 
@@ -49,6 +56,26 @@ def test_budget_keeps_its_promise_on_new_text(writer, lines, any_speed):
     ids = torch.tensor(fast.encoder.whole("\n".join(lines[500:]))[:2048]).view(-1, 128)
     original = hf.AutoModelForCausalLM.from_pretrained(writer)(ids).logits
     assert (fast(ids).logits.argmax(-1) == original.argmax(-1)).float().mean() > 0.89
+
+
+class Wave(torch.nn.Module):
+    def __init__(self, level):
+        super().__init__()
+        self.level = level
+
+    def forward(self, hidden):
+        return torch.sin(999 * hidden[:, 0, 0]) + self.level
+
+
+def test_only_the_gates_that_pay_for_their_round_trip_are_kept(writer, lines):
+    source = SourceModel.of(writer)
+    subject = Subject.of(source, source.capture(None, None), "Budget")
+    sample = Reading(subject, split_text(read_examples(lines), None, subject.encoder, 32).fit[:4])
+    gates = map(Wave, (0, 0.9, -2))  # Shut for half of the tokens, for few, and for all.
+    policy = Policy(*(Skip(block, gate, per_token=True) for block, gate in enumerate(gates, 1)))
+    for decision_ms, batch_size, kept in ((0.01, 1, [1, 2]), (0.2, 1, [1]), (0.2, 8, [])):
+        chain, *skips = paying_gates(policy, sample, Costs(1, decision_ms, ""), batch_size).rules
+        assert ([skip.blocks[0] for skip in skips], 3 in chain.blocks) == (kept, False)
 
 
 def test_the_bound_covers_the_true_rate_though_a_windows_tokens_go_together():

@@ -1,4 +1,4 @@
-"""Artifacts and policies that are damaged on purpose, many threads, and saves that are cut short."""
+"""Files that are damaged on purpose, many threads, and saves that are cut short."""
 
 import concurrent.futures
 import contextlib
@@ -143,7 +143,8 @@ def test_many_threads_get_one_threads_answers(saved):
 
 
 def test_a_kill_during_a_save_leaves_an_artifact_that_opens(saved, gated):
-    code = "import sys, depthc\nfast = depthc.load(sys.argv[1])\nprint(flush=True)\nwhile True: fast.save(sys.argv[2])"
+    code = "import sys, depthc\nfast = depthc.load(sys.argv[1])\n"
+    code += "print(flush=True)\nwhile True: fast.save(sys.argv[2])"
     for delay in (0.003, 0.011, 0.03):
         with subprocess.Popen(
             [sys.executable, "-c", code, gated.folder, saved], stdout=subprocess.PIPE

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from depthc import Exit, Loop, Policy, Route, Shapes, Skip
+from depthc import Chain, Exit, Loop, Merge, Policy, Route, Shapes, Skip
 from depthc.backends.onnx.portable.stages import write_stages
 from depthc.backends.target import Target
 from depthc.backends.torch import TorchEngine
@@ -31,6 +31,8 @@ POLICIES = {
         Exit(1, None, 0.5, models.gate(seed=3)),
         Route(3, models.gate(3, seed=4), per_token=True),
     ),
+    "tokens": Policy(Chain("0-1"), Skip(1, models.gate(), per_token=True)),
+    "merged": Policy(Chain("0-1"), Skip(0, models.gate(), keep=0.5), Merge(1, 0.4)),
     "by prompt": Policy(
         Skip(0, Hash(seed=1)), Loop("1-2", Hash(seed=2), 2), Skip(3, Hash(), per_token=True)
     ),

@@ -30,7 +30,7 @@ CASES = [
     ("vit", "every op", JETSON, "fp32"),
     ("own", "halves", "tensorrt", "fp16"),
     ("modernbert", "halves", JETSON, "fp32"),
-    ("llama", "by token", "tensorrt", "fp16"),
+    ("llama", "by token", "tensorrt", "int8"),
     ("gemma3", "by token", JETSON, "fp32"),
     ("gpt2", "by prompt", JETSON, "fp32"),
 ]

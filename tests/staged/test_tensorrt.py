@@ -29,7 +29,9 @@ def trt():
         ("bert", "every op", "tensorrt", "int8"),
         ("bert", "cheap gates", JETSON, "int8"),
         ("vit", "every op", JETSON, "fp32"),
-        ("llama", "by token", "tensorrt", "fp16"),
+        ("llama", "by token", "tensorrt", "int8"),
+        ("bert", "tokens", "tensorrt", "fp16"),
+        ("vit", "merged", "tensorrt", "fp16"),
     ],
     ids="-".join,
 )

@@ -22,7 +22,7 @@ def test_training_runs_the_program_that_is_shipped(name, seed):
     program = place_rules(models.program(name), policy)
     inputs = models.inputs(name, range(2, 22), seed)
     run, state = run_relaxed(program, inputs, Batch([]), straight_through), program(inputs)
-    torch.testing.assert_close(run.answers[-1], state.answers[0], rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(run.answers[-1], state.answers, rtol=1e-4, atol=1e-4)
     assert [turns.tolist() for turns in run.turns.values()] == [c.tolist() for c in state.route]
 
 
@@ -48,7 +48,7 @@ def test_the_semantic_gate_starts_at_09_and_ignores_padding(pooling):
     torch.testing.assert_close(gate(hidden, mask).sigmoid(), torch.full((4, 1), 0.9))
     torch.nn.init.normal_(gate.project.weight)
     assert gate(hidden, mask).std() > 0
-    stream_reader(models.program("bert"), gate, scores=True)  # Refuses a gate that reads padding.
+    stream_reader(models.program("bert"), 0, gate, scores=True)  # Refuses one that reads padding.
 
 
 def test_the_gates_of_bert_base_have_the_published_size():

@@ -10,9 +10,9 @@ import torch
 from torch import fx
 
 from depthc.backends.staged.gates import gate_width
+from depthc.backends.staged.pieces import Pieces
 from depthc.backends.staged.plan import Part, Plan, cached_blocks
 from depthc.backends.staged.shapes import Shapes
-from depthc.backends.staged.writer import Pieces
 from depthc.compiler import ops
 from depthc.compiler.decoder import CachedBlock
 from depthc.compiler.graphs import dims, op_name, placeholders, results, value

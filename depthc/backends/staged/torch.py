@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, fx, nn
 
 from depthc.backends.constants import Constants
+from depthc.backends.staged.pieces import Pieces
 from depthc.backends.staged.plan import Plan
 from depthc.backends.staged.ports import Ports
 from depthc.backends.staged.replay import Replayer
 from depthc.backends.staged.shapes import Shapes
-from depthc.backends.staged.writer import Pieces
 from depthc.compiler.graphs import constant_nodes
 from depthc.compiler.piece import Piece
 from depthc.compiler.program import Program

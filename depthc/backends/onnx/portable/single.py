@@ -14,8 +14,10 @@ import torch
 
 from depthc.backends.onnx.portable.maker import OnnxMaker, typed
 from depthc.backends.onnx.scope import Scope
+from depthc.backends.staged.pieces import Pieces
 from depthc.backends.staged.plan import in_runs
-from depthc.backends.staged.writer import Pieces, TokenWriter, Writer
+from depthc.backends.staged.token_writer import TokenWriter
+from depthc.backends.staged.writer import Writer
 from depthc.compiler import ops
 from depthc.runtime.staged import schedule as names
 

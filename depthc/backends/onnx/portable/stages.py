@@ -20,10 +20,10 @@ from depthc.backends.onnx.portable.maker import OnnxMaker
 from depthc.backends.onnx.portable.quantize import quantize_in_pairs, quantize_weights
 from depthc.backends.onnx.portable.single import Single
 from depthc.backends.onnx.scope import Scope
+from depthc.backends.staged.pieces import Pieces
 from depthc.backends.staged.plan import Part, Plan, cached_blocks
 from depthc.backends.staged.ports import Ports, every_visit
 from depthc.backends.staged.shapes import Shapes
-from depthc.backends.staged.writer import Pieces
 from depthc.compiler.program import Program
 from depthc.runtime.manifest import MODEL_FILE, WEIGHTS_FILE
 from depthc.runtime.staged import schedule as names
