@@ -40,7 +40,7 @@ from depthc.runtime.timer import time_in_turn
 
 HOME = Path.home() / ".cache" / "depthc" / "scoreboard"
 STEPS = ("fit", "score", "export", "time")
-SMALL_FLOPS, LARGE_FLOPS = 1.6e12, 2.3e12  # That the dense model does in each timing.
+SMALL_FLOPS, LARGE_FLOPS = 1.1e12, 1.2e12  # That the dense model does in each timing.
 MOST_SMALL_ROWS, MOST_LARGE_BATCHES = 400, 12
 
 

@@ -15,6 +15,7 @@ from torch import nn
 from depthc.compiler.program import Program
 from depthc.errors import ArtifactError, PolicyError, summary_of
 from depthc.passes.pipeline import place_rules
+from depthc.passes.placing import check_one_stack
 from depthc.policies.policy import Policy
 from depthc.policies.rules import Chain, Weights
 from depthc.sources import SourceModel
@@ -35,6 +36,7 @@ def export_chain(source: SourceModel, captured: Program, policy: Policy, path: P
     """The checkpoint is loaded again, and kept only if it answers as the chain does."""
     if not hasattr(source.module, "save_pretrained"):
         raise PolicyError("Only a transformers model can be saved as a transformers checkpoint.")
+    check_one_stack(captured, "A transformers checkpoint")
     program = place_rules(captured, policy)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,6 @@
 """Each architecture against each op and backend. `python -m tests.architectures` prints it."""
 
 import functools
-import re
 
 import numpy as np
 import torch
@@ -105,6 +104,13 @@ ARCHITECTURES = {
     ),
 }
 OPS = ("rows", "token thresholds", "top-k", "merge")
+REASONS = {  # Any other refusal fails the test.
+    "causal": "still to come",
+    "experts": "chooses experts",
+    "pixels": "reads a map of pixels",
+    "positional": "the number or the order of its tokens",
+    "stacks": "works on one stack",
+}
 BACKENDS = {"onnxruntime": "O", "jetson-xavier-nx": "T"}
 HEADER = f"| architecture | head | stacks | {' | '.join(OPS)} |\n|{'---|' * (3 + len(OPS))}"
 
@@ -113,7 +119,7 @@ HEADER = f"| architecture | head | stacks | {' | '.join(OPS)} |\n|{'---|' * (3 +
 def model(name):
     torch.manual_seed(0)
     head, settings = ARCHITECTURES[name]
-    config = hf.AutoConfig.for_model(name, **settings)
+    config = hf.AutoConfig.for_model(name, architectures=[], **settings)
     built = getattr(hf, f"AutoModelFor{head}").from_config(config).eval()
     with torch.no_grad():
         for weight in built.parameters():  # So that every block, bias and norm changes the answer.
@@ -170,7 +176,7 @@ def outcome(captured, op):
             check(captured, programs, backend)
             passed.append(letter)
         except DepthcError as error:
-            reason = re.split(r"[.,] ", str(error))[0]
+            (reason,) = (short for short, text in REASONS.items() if text in str(error))
     return " ".join([*passed, *[f"({reason})"] * bool(reason)])
 
 

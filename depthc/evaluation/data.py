@@ -115,8 +115,8 @@ class _Layout:
     def read(self, row: Fields) -> tuple[Any, Any]:
         label = self._translated(row.get(self.label or usual.LABELS[0]))
         if self.is_image:
-            given = self._image(self.inputs[0], row)
-            return given, self._regions(row) or label
+            regions = self._regions(row) if label is None or usual.is_list(label) else None
+            return self._image(self.inputs[0], row), regions or label
         cells = [_text(column, row.get(column)) for column in self.inputs]
         if len(cells) == 2:
             return tuple(cells), label

@@ -91,6 +91,18 @@ def test_tokens_settle_with_their_own_answers(target):
     assert_agrees(models.routed("tagger", SETTLING), target, "bert")
 
 
+@pytest.mark.parametrize(("name", "policy"), [("tagger", SETTLING), ("bert", POLICIES["fixed"])])
+def test_in_int8_a_row_does_not_depend_on_its_batch(name, policy):
+    engine = Target(precision="int8", threads=1).build(models.routed(name, policy)).engine
+    feed = models.feed("bert", lengths := [11, 4, 7, 1])
+    together = engine.run(feed)["logits"]
+    for row, length in enumerate(lengths):
+        (alone,) = engine.run({key: array[row, None, :length] for key, array in feed.items()})[
+            "logits"
+        ]
+        np.testing.assert_allclose(alone, together[row, : len(alone)], atol=1e-4)
+
+
 @pytest.mark.parametrize("policy", POLICIES)
 def test_a_row_is_the_same_alone_and_padded_on_either_side(policy):
     engine = TorchEngine(models.routed("own", POLICIES[policy]))
