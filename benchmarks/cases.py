@@ -11,7 +11,7 @@ from typing import Any
 
 Rows = list[dict[str, Any]]
 Splits = tuple[Rows, Rows | None, Rows]  # With no holdout, Budget takes it from the first.
-_PASSAGES = 5
+_QUESTIONS, _PASSAGES = 200, 3
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,9 @@ def _by_article(data: Path) -> list[Rows]:
     """SQuAD in three parts that share no article."""
     rows = _read(data / "squad/validation_sample.jsonl")
     titles = sorted({row["title"] for row in rows})
-    return [[row for row in rows if titles.index(row["title"]) % 3 == n] for n in range(3)]
+    return [
+        [row for row in rows if titles.index(row["title"]) % 3 == n][:_QUESTIONS] for n in range(3)
+    ]
 
 
 def _queries(rows: Rows) -> Rows:
@@ -58,7 +60,7 @@ def _sentiment(data: Path) -> Splits:
     train, validation, test = (
         _read(data / f"sst2/{n}.jsonl") for n in ("train", "validation", "test")
     )
-    return train[:8000], validation, test
+    return train[:3000], validation, test
 
 
 def _images(data: Path) -> Splits:

@@ -27,7 +27,13 @@ def curve_chart(found: Mapping[str, Any]) -> str | None:
     axes.axhline(100 * floor, linestyle="--", color="#b3261e", label="the promise")
     for point, place in zip(points, places, strict=True):
         label = f"point {point['point']}" if point["point"] else "dense"
-        axes.annotate(label, place, (0, 9), textcoords="offset points", ha="center")
+        axes.annotate(
+            label,
+            place,
+            (0, 10 if point["point"] else -16),
+            textcoords="offset points",
+            ha="center",
+        )
         if point["point"] == found["point"]:
             axes.plot(*place, "*", markersize=17, color="#1b7f3b", label="chosen")
     axes.margins(0.12, 0.25)

@@ -115,7 +115,8 @@ class Promise:
         if self.min_agreement is not None:
             claim = f"at least {100 * self.min_agreement:g}% agreement with the original"
         else:
-            points = f"points of {self.metric}" if self.metric else "points"
+            points = "point" if self.allowance == 0.01 else "points"
+            points += f" of {self.metric}" if self.metric else ""
             claim = f"at most {100 * self.allowance:g} {points} lost"
         return f"{claim}, at {100 * self.confidence:g}% confidence"
 

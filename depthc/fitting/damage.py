@@ -65,7 +65,7 @@ class _Damage:
     @torch.no_grad()
     def _outputs(self, gone: Sequence[int]) -> list[dict[str, Tensor]]:
         path = tuple(n for n, op in enumerate(self.body) if set(op.blocks).isdisjoint(gone))
-        with on_fitting_device(self.subject.plain) as program, fast_products():
+        with on_fitting_device(self.subject.plain) as program, fast_products(self.subject.width):
             found = (state.call(program.head.piece) for state in self._after(path))
             return [dict(zip(program.signature.outputs, own, strict=True)) for own in found]
 

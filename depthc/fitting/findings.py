@@ -125,4 +125,4 @@ def _row_evidence(found: dict[str, Any], promise: Promise) -> Iterator[str]:
         )
     scarce = [c["label"] for c in holdout["classes"] if c["rows"] < _ROWS_TO_JUDGE_A_CLASS]
     if scarce:
-        yield f"Too few held-out rows to judge {len(scarce)} of the classes, such as {scarce[:5]}."
+        yield f"Too few held-out rows to judge {len(scarce)} of the classes, such as {scarce[0]!r}."

@@ -90,7 +90,7 @@ def _time_curve(
     safer, bolder = (
         [n for n in listed if side(n, findings["point"])] for side in (operator.lt, operator.gt)
     )
-    for point in {side[len(side) // 2] for side in (safer, bolder) if side} - {0}:
+    for point in {*safer[3 * len(safer) // 4 :][:1], *bolder[len(bolder) // 2 :][:1]} - {0}:
         gains[point] = workshop.gain(workshop.build(Policy(*curve.points[point].rules)), rows, size)
     for point, gain in gains.items():
         listed[point]["mean_ms"] = dense_ms / gain

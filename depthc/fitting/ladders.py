@@ -37,6 +37,7 @@ MERGED_SHARES = (0.5, 0.25, 0.12, 0.06)  # Of the tokens, left in the last block
 _DROPPED_SHARES = np.arange(1, 10) / 12  # Of the blocks.
 _THRESHOLDS = (6, 4.5, 3)
 _BEFORE_MERGING = 1 / 3  # The share of a block's work that comes before its tokens are merged.
+_LEAST_MERGED = 32  # Tokens. A shorter text has few alike, and its time goes to reading weights.
 _RETRIED = 0.1  # How many more changed answers a second pass can make good.
 
 
@@ -68,6 +69,8 @@ class Ladders:
 
     def merges(self, shares: Sequence[float] = MERGED_SHARES) -> Iterator[Candidate]:
         """Where the answer is a row's logits, with a second pass for the rows that end unsure."""
+        if self.subject.reads_text and np.mean([row.length for row in self.rows]) < _LEAST_MERGED:
+            return
         retries = self.subject.answers_rows and self.subject.has_one_stream
         for rule in filter(None, map(self.merge, shares)):
             point = Point(Family([*self.weights, rule], []), [])

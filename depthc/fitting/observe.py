@@ -63,7 +63,7 @@ def observe(
 ) -> Observations:
     batches = [[rows[index] for index in batch] for batch in encoder.batches(rows)]
     seen = []
-    with on_fitting_device(dense), fast_products():
+    with on_fitting_device(dense), fast_products(dense.width_at(0)):
         # Longest first, so that later batches fit in the memory that it frees.
         for batch in track(batches[::-1], description):
             feed = encoder.feed(batch)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -17,11 +17,12 @@ def fitting_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def fast_products(rough_width: int = 0) -> AbstractContextManager[Any]:
-    """Without gradients. Given the model's width, it uses bf16 if that is faster."""
+def fast_products(width: int, roughly: bool = False) -> AbstractContextManager[Any]:
+    """For a model of that width, without gradients. `roughly` allows bf16."""
     device = fitting_device()
-    rough = bf16_is_faster(device, rough_width)
-    return torch.autocast(device.type, torch.bfloat16) if rough else OneDnnProducts()
+    if roughly and bf16_is_faster(device, width):
+        return torch.autocast(device.type, torch.bfloat16)
+    return OneDnnProducts() if width * width >= _LEAST_WEIGHTS else nullcontext()
 
 
 class OneDnnProducts(TorchFunctionMode):

@@ -61,7 +61,7 @@ def fit_token_exits(subject: Subject, lessons: Lessons) -> list[Exit]:
         feeds = (encoder.feed([lessons.rows[n] for n in batch]) for batch in batches)
         states = [program.embed(program.tensors(feed)) for feed in feeds]
         for block in track(program.plain_blocks[:-1], "Fitting exits for tokens"):
-            with fast_products(subject.width):
+            with fast_products(subject.width, roughly=True):
                 states = list(map(block, states))
             if block.index + 1 >= settling_depths(subject)[0]:
                 rule = token_exit(

@@ -117,7 +117,7 @@ class Subject:
         roughly: bool = False,
     ) -> dict[str, Any]:
         """As `run_rows`. `roughly` is for runs that only teach or rank."""
-        with on_fitting_device(program), fast_products(self.width if roughly else 0):
+        with on_fitting_device(program), fast_products(self.width, roughly):
             return run_rows(TorchEngine(program), self.encoder, rows, description, task)
 
     def original_readings(self, rows: Sequence[Row]) -> list[Any]:

@@ -95,7 +95,10 @@ class Teacher:
         batches, saved = encoder.batches(rows, 128), checkpoint.read()
         done = [] if saved is None else list(saved["logits"].split(saved["sizes"].tolist()))
         leads, saved_at = PartialState(cpu=device.type == "cpu").is_main_process, time.monotonic()
-        with on_fitting_device(self.subject.dense) as dense, fast_products(self.subject.width):
+        with (
+            on_fitting_device(self.subject.dense) as dense,
+            fast_products(self.subject.width, roughly=True),
+        ):
             for batch in track(batches[len(done) :], "Asking the original"):
                 feed = encoder.feed([rows[index] for index in batch])
                 state = dense.embed(dense.tensors(feed))

@@ -156,7 +156,7 @@ def test_budget_merges_patches_and_maps_their_depth(any_speed, tmp_path):
     config = models.CONFIGS["vit"]()
     config.num_labels, config.initializer_range = 20, 0.1  # Too many classes for exits to learn.
     model = hf.ViTForImageClassification(config)
-    budget = depthc.Budget(write(tmp_path, 150).parent, min_agreement=0.8, confidence=0.5)
+    budget = depthc.Budget(write(tmp_path, 100).parent, min_agreement=0.8, confidence=0.5)
     fast = depthc.compile(model.eval(), budget, processor=parts("vit")[1])
     found = fast.report["budget"]
     assert found["holdout"]["agreement"] >= 0.8

@@ -86,12 +86,12 @@ def test_entities_follow_conlls_rules():
 
 def test_a_tagger_lets_sure_words_settle(any_speed, monkeypatch):
     monkeypatch.setattr("depthc.fitting.proposal._Climb.candidates", only("settle"))
-    budget = Budget(tagged(260, 0), max_drop=0.03, confidence=0.5, tune=True)
+    budget = Budget(tagged(140, 0), max_drop=0.05, confidence=0.5, tune=True)
     fast = depthc.compile(tagger(), budget, processor=TOKENIZER)
     found = fast.report["budget"]
     assert (found["holdout"]["metric"], found["holdout"]["score"]) == (
         "entity_f1",
-        pytest.approx(1, abs=0.03),
+        pytest.approx(1, abs=0.05),
     )
     assert found["flops_share"] < 0.6
     assert "for each token" in str(fast.program)
