@@ -57,7 +57,9 @@ def measure(folder: Path, engine: str | None, threads: int | None, rounds: int) 
     if (folder / BASELINE).exists():
         engines["dense"] = load(folder / BASELINE, engine=engine, threads=threads).engine
     if isinstance(fast.engine, Dispatcher):
-        lowerings["single"], name = fast.engine.lowered("single"), fast.engine.stages.name
+        name = fast.engine.stages.name
+        if fast.engine.schedule.single is not None:
+            lowerings["single"] = fast.engine.lowered("single")
     checks = {lowering: _check(fast, own, samples) for lowering, own in lowerings.items()}
     blocks = {"compiled": samples.mean_blocks, "dense": fast.manifest.source.block_count}
     timed: Any = (

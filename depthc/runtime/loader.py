@@ -61,6 +61,8 @@ def _open(
         return _matching(manifest, OnnxRuntimeEngine(folder / MODEL_FILE, threads))
     schedule = Schedule.read(folder)
     _check_listed(folder, manifest, [WEIGHTS_FILE, *(stage.file for stage in schedule.stages)])
+    if lowering == "single" and schedule.single is None:
+        raise BackendError("This artifact has no single graph. Use the lowering 'staged'.")
     stages: Stages
     try:
         stages = (

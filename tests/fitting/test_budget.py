@@ -128,7 +128,7 @@ def test_bad_budgets_are_refused(make, error, message):
 def test_budget_needs_a_classifier_and_its_tokenizer():
     with pytest.raises(PolicyError, match="processor="):
         depthc.compile(models.model("bert"), Budget(FEW))
-    with pytest.raises(PolicyError, match="last_hidden_state.*with a head"):
+    with pytest.raises(PolicyError, match=r"last_hidden_state.*with a head"):
         compile_budget(Budget(FEW), models.model("bert").bert)
 
 

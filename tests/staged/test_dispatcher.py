@@ -30,7 +30,7 @@ CASES = [
     ("vit", "every op", JETSON, "fp32"),
     ("own", "halves", "tensorrt", "fp16"),
     ("modernbert", "halves", JETSON, "fp32"),
-    ("llama", "by token", "tensorrt", "int8"),
+    ("llama", "by token", "tensorrt", "fp16"),
     ("gemma3", "by token", JETSON, "fp32"),
     ("gpt2", "by prompt", JETSON, "fp32"),
 ]
@@ -67,6 +67,23 @@ def test_an_output_for_each_token_keeps_its_length(name):
     feed = plain.signature.prepare(feed)
     assert_same(
         staged_on_torch(plain, "fp32", SHAPES, "cpu").run(feed), TorchEngine(plain).run(feed)
+    )
+
+
+def test_a_language_model_in_int8_has_int8_weights_and_stages_alone():
+    folder, schedule = written("llama", "tokens", "tensorrt", "int8")
+    kinds = {node.op_type for node in onnx.load(folder / "stage-0.onnx").graph.node}
+    assert ("DequantizeLinear" in kinds, "QuantizeLinear" in kinds, schedule.single) == (
+        True,
+        False,
+        None,
+    )
+    stages = OnnxRuntimeStages(folder, schedule, 1)
+    assert_agrees(
+        Dispatcher(stages, schedule, program("llama", "tokens").signature),
+        "llama",
+        "tokens",
+        "int8",
     )
 
 

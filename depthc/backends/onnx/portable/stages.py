@@ -53,7 +53,8 @@ def write_stages(
     )
     stages.append(ports.stage(len(stages), Part(), *_names(probe)))
     schedule = ports.schedule(plan, stages, precision)
-    if not program.routes_tokens:  # Even in one row, the number of tokens in a branch would vary.
+    # In a branch, TensorRT builds neither a number of tokens that varies nor int8 weights alone.
+    if not (program.routes_tokens or (program.origin.generates and precision == "int8")):
         single = _single(plan, ports, graphs)
         schedule = replace(schedule, stages=[*stages, single], single=len(stages))
     graphs.save(folder, [stage.file for stage in schedule.stages])
