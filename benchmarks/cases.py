@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from transformers import AutoImageProcessor
+
 Rows = list[dict[str, Any]]
 Splits = tuple[Rows, Rows | None, Rows]  # With no holdout, Budget takes it from the first.
 _QUESTIONS, _PASSAGES = 200, 3
@@ -22,6 +24,13 @@ class Case:
     large_batch: int = 32
     tune: bool = False
     max_drop: float = 0.01
+    image_size: dict[str, int] | None = None  # In place of the processor's own.
+
+    @property
+    def processor(self) -> Any:
+        return self.image_size and AutoImageProcessor.from_pretrained(
+            self.model, size=self.image_size
+        )
 
 
 def _read(file: Path) -> Rows:
@@ -119,5 +128,12 @@ CASES = {
     ),
     "reranking": Case("cross-encoder/ms-marco-MiniLM-L6-v2", "text-classification", _rankings, 8),
     # 50 images cannot show one point, even as a plain estimate.
-    "detection": Case("facebook/detr-resnet-50", None, _objects, 1, max_drop=0.02),
+    "detection": Case(
+        "facebook/detr-resnet-50",
+        None,
+        _objects,
+        1,
+        max_drop=0.02,
+        image_size={"shortest_edge": 416, "longest_edge": 693},
+    ),
 }

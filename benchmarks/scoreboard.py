@@ -57,7 +57,8 @@ class Entry:
         budget = depthc.Budget(
             rows, holdout=holdout, max_drop=case.max_drop, confidence=0.5, tune=case.tune
         )
-        depthc.compile(case.model, budget, threads=self.threads).save(self.folder / "compiled")
+        fast = depthc.compile(case.model, budget, processor=case.processor, threads=self.threads)
+        fast.save(self.folder / "compiled")
         return {"seconds": time.perf_counter() - start, "threads": self.threads}
 
     def score(self) -> dict[str, Any]:
@@ -174,7 +175,8 @@ class Entry:
     @cached_property
     def models(self) -> dict[str, Any]:
         if not (self.folder / "dense").exists():
-            depthc.compile(CASES[self.name].model, None).save(self.folder / "dense")
+            case = CASES[self.name]
+            depthc.compile(case.model, None, processor=case.processor).save(self.folder / "dense")
         return {
             n: depthc.load(self.folder / n, threads=self.threads) for n in ("compiled", "dense")
         }

@@ -140,7 +140,7 @@ class Ladders:
 
     def _candidate(self, kind: str, point: Point, risk: float, work: float) -> Candidate:
         # Of two that change no answer here, the one that does less is the bolder.
-        risk += (1 - work) / (2 * len(self.rows))
+        risk += max(0, 1 - work) / (2 * len(self.rows))
         return Candidate(kind, point.family, Rung(np.array(point.thresholds), 0, risk, float(work)))
 
     def _risk(self, readings: Sequence[Any]) -> float:

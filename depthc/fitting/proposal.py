@@ -82,7 +82,7 @@ def propose(
         replace(c, rung=replace(c.rung, work=c.rung.work * timed.get(c.kind, 1)))
         for c in candidates
     )
-    chosen = worth_testing(safest_first(slowed), len(ladders.rows))
+    chosen = worth_testing(safest_first(c for c in slowed if c.rung.work < 1), len(ladders.rows))
     return Proposal([dense, *(candidate.point for candidate in chosen)], count, timed)
 
 

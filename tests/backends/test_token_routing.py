@@ -164,7 +164,7 @@ def test_the_trace_has_each_tokens_depth_and_the_flops_that_ran(tmp_path):
     assert [len(depths) for depths in trace.depths] == [9, 3]
     assert [max(depths) for depths in trace.depths] == [len(path) for path in trace.paths]
     one = {key: torch.tensor(array[:1]) for key, array in feed.items()}
-    program = apply_policy(models.program("tagger"), Policy(*depthc.Policy.load(tmp_path).rules))
+    program = models.routed("tagger", SETTLING)
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         program(one)
     assert trace.flops[0] == pytest.approx(counter.get_total_flops(), rel=0.01)

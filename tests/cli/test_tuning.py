@@ -14,7 +14,7 @@ def findings(folder):
 def test_one_tuned_fit_serves_other_points_and_promises(
     depthc, model_folder, tmp_path, any_speed, monkeypatch
 ):
-    monkeypatch.setattr("depthc.fitting.proposal.ENOUGH_TOKENS", 0)
+    monkeypatch.setattr("depthc.fitting.row_exits.ENOUGH_TOKENS", 0)
     monkeypatch.setattr("depthc.fitting.exits._LEAST_STEPS", 40)
     monkeypatch.setattr("depthc.fitting.tuning._JOINT_EPOCHS", 0.2)
     data = write_rows(tmp_path / "data.jsonl", sentiment.rows(500, seed=1))

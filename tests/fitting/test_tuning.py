@@ -7,11 +7,14 @@ import torch
 import depthc
 from depthc import Budget, Checkpoints, Policy
 from depthc.errors import DataError, PolicyError
+from depthc.evaluation.data import Example
 from depthc.fitting import augment, teaching
+from depthc.fitting.subject import Subject
 from depthc.policies.heads import LearningHead
 from depthc.policies.rules import Weights
+from depthc.sources import SourceModel
 from depthc.training.learner import Learner
-from tests import sentiment
+from tests import models, sentiment
 from tests.fitting.test_budget import compile_budget, mean_depth, on_new_rows
 
 TEXTS, HOLDOUT = sentiment.texts(300, seed=1), sentiment.rows(500, seed=2)
@@ -21,7 +24,8 @@ TEXTS, HOLDOUT = sentiment.texts(300, seed=1), sentiment.rows(500, seed=2)
 def small_and_untimed():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("depthc.fitting.judge.MIN_SPEEDUP", 0)
-        patch.setattr("depthc.fitting.proposal.ENOUGH_TOKENS", 0)
+        patch.setattr("depthc.fitting.row_exits.ENOUGH_TOKENS", 0)
+        patch.setattr("depthc.fitting.workshop.Workshop.has_clock", False)
         patch.setattr("depthc.fitting.exits._LEAST_STEPS", 40)
         patch.setattr("depthc.fitting.tuning._JOINT_EPOCHS", 1)
         yield
@@ -99,7 +103,7 @@ def test_an_interrupted_fit_goes_on_to_the_same_curve(tuned, tmp_path, monkeypat
 
 
 def test_a_tuned_point_ships_new_blocks_and_the_same_embedding(tmp_path, monkeypatch):
-    monkeypatch.setattr("depthc.fitting.proposal._Families.frozen", never_safe)
+    monkeypatch.setattr("depthc.fitting.row_exits._Families.frozen", never_safe)
     fast = compile_budget(tuning(tmp_path, sentiment.rows(300, seed=1), max_drop=0.02))
     assert fast.report["budget"]["tuned"]
     (weights,) = [rule for rule in Policy.load(fast.folder).rules if isinstance(rule, Weights)]
@@ -130,14 +134,15 @@ def test_regression_on_pairs(tmp_path):
     ("label", "message"), [("neutral", "no label 'neutral'"), ("positive", "one class only")]
 )
 def test_bad_labels_are_refused_before_any_work(label, message, tmp_path, monkeypatch):
-    monkeypatch.delattr("depthc.fitting.proposal.observe")
+    monkeypatch.delattr("depthc.fitting.row_exits.observe")
     with pytest.raises(DataError, match=message):
         compile_budget(tuning(tmp_path, [{"text": text, "label": label} for text in TEXTS]))
 
 
 def test_a_rewording_changes_a_word_alike_in_both_texts():
-    tokenizer = sentiment.tokenizer().backend_tokenizer.to_str()
-    made = augment.rewordings([("zebra", "zebra")], 200, tokenizer)
+    source = SourceModel(models.model("bert"), sentiment.tokenizer())
+    subject = Subject.of(source, models.program("bert"), "Budget")
+    made = augment.rewordings(subject, [(Example(("zebra", "zebra"), None, ""), None)], 200)
     assert len(made) > 5
     assert all(first == second and first in sentiment.WORDS[5:] for first, second in made)
 

@@ -103,7 +103,7 @@ def test_a_regressor_is_right_within_a_tolerance_and_has_no_confidence(rows):
     shorter = depthc.compile(
         sentiment.regressor(), "0-1", processor=sentiment.tokenizer(), target="torch"
     )
-    data = [row | {"label": shorter.predict(row["text"])[0]["logits"][0]} for row in rows[:18]]
+    data = [row | {"label": shorter.predict(row["text"])[0]["score"]} for row in rows[:18]]
     accuracy = search(data, sentiment.regressor(), simulations=20).report["accuracy"]
     assert accuracy["sampling_with_answer_key"] == accuracy["original"]
     assert accuracy["original"] < accuracy["search_with_answer_key"]
