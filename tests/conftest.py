@@ -5,13 +5,38 @@ import pytest
 
 import depthc
 from depthc.cli.main import main
+from depthc.sources import SourceModel
 from tests import models, sentiment
 
 pytest_plugins = ["tests.writing"]
 
-gc.set_threshold(
-    100_000
-)  # Tracing makes many objects, and collecting often takes a tenth of the time.
+# Tracing makes many objects, and collecting often takes a tenth of the time.
+gc.freeze()
+gc.set_threshold(100_000)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def short_fits():
+    """The tests' data is easy, so heads need less of it. The sentiment model is traced once."""
+    capture, known = SourceModel.capture, {}
+
+    def contents(source):
+        weights = source.module.state_dict().items()
+        return tuple((name, w.dtype, w.float().numpy().tobytes()) for name, w in weights)
+
+    def capture_once(source, example, stack):
+        if example is not None or not sentiment.is_ours(source.module):
+            return capture(source, example, stack)
+        key = contents(source), stack, source.processor is None
+        if key not in known or contents(known[key][0]) != key[0]:  # A test may have changed it.
+            known[key] = source, capture(source, example, stack)
+        return known[key][1]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(SourceModel, "capture", capture_once)
+        patch.setattr("depthc.fitting.exits._LEAST_STEPS", 120)
+        patch.setattr("depthc.fitting.row_exits.ENOUGH_TOKENS", 15_000)
+        yield
 
 
 @pytest.fixture(scope="session")

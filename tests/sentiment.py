@@ -59,6 +59,11 @@ def untrained(**changes):
     return hf.BertForSequenceClassification(hf.BertConfig(**settings | changes)).eval()
 
 
+def is_ours(module):
+    is_bert = type(module) is hf.BertForSequenceClassification
+    return is_bert and module.config.vocab_size == len(WORDS)
+
+
 @functools.cache
 def model():
     bert = untrained()

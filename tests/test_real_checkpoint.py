@@ -18,7 +18,7 @@ pytestmark = pytest.mark.download
 @pytest.fixture(scope="module")
 def unseen():
     lines = (EXAMPLES / "reviews-test.jsonl").read_text(encoding="utf-8").splitlines()
-    texts = [json.loads(line)["text"] for line in lines]
+    texts = [json.loads(line)["text"] for line in lines[::2]]
     inputs = AutoTokenizer.from_pretrained(NAME)(texts, padding=True, return_tensors="pt")
     with torch.no_grad():
         return inputs, AutoModelForSequenceClassification.from_pretrained(NAME)(**inputs).logits

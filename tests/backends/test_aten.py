@@ -82,6 +82,17 @@ def reductions(x, n):
     ]
 
 
+def pictures(x, n):
+    maps, scale = x.transpose(1, 2).unsqueeze(3).repeat(1, 1, 1, 4), x[0, 0].abs() + 1
+    kernel = x[:2, :3].transpose(1, 2).unsqueeze(3)
+    return [
+        F.conv2d(maps, kernel, x[0, 0, :2], stride=(2, 1), padding=1),
+        F.conv2d(maps, kernel[:, :3], dilation=[1, 2], groups=2),
+        F.batch_norm(maps, x[0, 1], scale, x[0, 2], x[0, 3], eps=0.1),
+        scale.reciprocal(),
+    ]
+
+
 def declined(x, n):
     """Cases that go through torch's exporter."""
     return [
@@ -114,7 +125,7 @@ def piece_of(function):
     return cut(traced, dict(zip(traced.inputs, "xn", strict=True)), results(traced.graph))
 
 
-GROUPS = [elementwise, logic, shapes, reductions]
+GROUPS = [elementwise, logic, shapes, reductions, pictures]
 
 
 @pytest.mark.parametrize("function", [*GROUPS, declined])

@@ -44,7 +44,7 @@ def test_a_regression_is_trained_run_and_benched(depthc, tmp_path):
     assert depthc("train", source, "--data", data, "--method", "truncate", "-o", fast)[0] == 0
 
     answers = [json.loads(line) for line in depthc("run", fast, "--data", data)[1].splitlines()]
-    pearson = np.corrcoef([a["logits"][0] for a in answers], [row["label"] for row in rows])[0, 1]
+    pearson = np.corrcoef([a["score"] for a in answers], [row["label"] for row in rows])[0, 1]
     quality = json.loads(depthc("bench", fast, "--data", data, "--json", "--rounds", 1)[1])
     assert quality["quality"]["compiled"]["metric"] == "pearson"
     assert quality["quality"]["compiled"]["score"] == pytest.approx(pearson, abs=1e-4)

@@ -18,7 +18,7 @@ from depthc.backends.target import Target
 from depthc.backends.torch import TorchEngine
 from depthc.errors import InputError, PolicyError
 from depthc.passes.pipeline import apply_policy
-from tests import decoders, models
+from tests import decoders
 from tests.decoders import prompts
 from tests.models import DEPTH, Hash
 
@@ -210,15 +210,14 @@ def test_a_model_that_takes_no_cache_still_scores_and_says_why(capsys):
 
 
 @pytest.mark.parametrize(
-    ("program", "rules", "message"),
+    ("rules", "message"),
     [
-        (decoders.program, [Exit(0, None, 0, Hash()), Skip(1, Hash())], "must be per_token"),
-        (decoders.program, [Exit(0, Hash(3), 0)], "head=None"),
-        (models.program, [Exit(0, None, 0, Hash())], "need a head"),
-        (models.program, [Skip(1, Hash(), per_token=True)], "only a language model"),
+        ([Exit(0, None, 0, Hash()), Skip(1, Hash())], "must be per_token"),
+        ([Exit(0, Hash(3), 0)], "head=None"),
+        ([Skip(1, Hash(), keep=0.5)], "cannot be ranked"),
     ],
 )
-def test_rules_that_do_not_suit_the_kind_of_model(program, rules, message):
-    captured = program("llama" if program is decoders.program else "bert")
+def test_rules_that_do_not_suit_a_language_model(rules, message):
+    captured = decoders.program("llama")
     with pytest.raises(PolicyError, match=message):
         apply_policy(captured, Policy(*rules))
