@@ -76,7 +76,7 @@ def _images(data: Path) -> Splits:
     fitting, scoring = (
         _read(data / f"imagenet_{n}/labels.jsonl") for n in ("one_per_class", "val")
     )
-    return fitting[:200], *_halves(scoring)  # The model has seen the first set.
+    return fitting, *_halves(scoring)  # The model has seen the first set.
 
 
 def _tags(data: Path) -> Splits:
@@ -118,7 +118,7 @@ CASES = {
         "text-classification",
         _sentiment,
     ),
-    "images": Case("google/vit-base-patch16-224", "image-classification", _images, 16),
+    "images": Case("google/vit-base-patch16-224", "image-classification", _images, 16, tune=True),
     "tags": Case("dslim/bert-base-NER", "token-classification", _tags, tune=True),
     "embeddings": Case(
         "sentence-transformers/all-MiniLM-L12-v2", "feature-extraction", _pairs, tune=True

@@ -54,9 +54,8 @@ def grown_lessons(subject: Subject, items: Sequence[Item], tokens: float) -> Les
     room = max(1, int(tokens / np.mean([row.length for _, row in items])))
     more = int(np.clip(room - len(items), 0, _MOST_NEW_A_ROW * len(items))) // 2
     made = [*variations(subject, items, more), *rewordings(subject, items, more)]
-    return imitation_lessons(
-        subject, [row for _, row in items[:room]] + subject.encoder.encode(made)
-    )
+    rows = [row for _, row in items[:room]] + subject.task.encode(subject.encoder, made)
+    return imitation_lessons(subject, rows)
 
 
 def imitate(

@@ -30,6 +30,29 @@ def follow_labels(task: Task, items: Sequence[Item], lessons: Lessons) -> None:
         _turn_pairs(truth[:, 0], lessons.targets[: 2 * len(items)])
 
 
+def follow_words(task: Tagger, lessons: Lessons) -> None:
+    """In place: a word's later pieces continue its tag, and special tokens get one fixed tag.
+
+    Taggers are trained on first pieces alone, so they are unsure of the others to the last block.
+    One such token keeps its whole row running, for an answer that nothing reads.
+    """
+    rows = [(row, *own.values()) for row, own in zip(lessons.rows, lessons.targets, strict=True)]
+    special = set.intersection(*(set(row.ids) for row, _ in rows))
+    surest = max((logits[logits.max(1).argmax()] for _, logits in rows), key=np.max).copy()
+    numbers = {label: number for number, label in enumerate(task.labels)}
+    begins = [n for label, n in numbers.items() if label[:2] == "B-" and f"I{label[1:]}" in numbers]
+    insides = [numbers[f"I{task.labels[n][1:]}"] for n in begins]
+    for row, logits in rows:
+        starts, continued = set(row.places), surest
+        for place, token in enumerate(row.ids):
+            if place in starts:
+                continued = logits[place].copy()
+                continued[insides] = np.maximum(continued[begins], continued[insides])
+                continued[begins] = continued.min()
+            else:
+                logits[place] = surest if token in special else continued
+
+
 def _trade_logits(places: Sequence[int | None], tags: Sequence[int], logits: Any = None) -> None:
     """Where a word's tag is not the original's, it takes the logit that the original's had."""
     for place, tag in zip(places, tags, strict=True):

@@ -35,7 +35,8 @@ from depthc.runtime.rows import Row
 
 MERGED_SHARES = (0.5, 0.25, 0.12, 0.06)  # Of the tokens, left in the last block.
 _DROPPED_SHARES = np.arange(1, 10) / 12  # Of the blocks.
-_THRESHOLDS = (6, 4.5, 3)
+_THRESHOLDS = (6, 4.5, 3)  # At the first exit.
+_LAST_THRESHOLD = 0.25  # As a share of the first. Deeper heads are more often right when unsure.
 _BEFORE_MERGING = 1 / 3  # The share of a block's work that comes before its tokens are merged.
 _LEAST_MERGED = 32  # Tokens. A shorter text has few alike, and its time goes to reading weights.
 _RETRIED = 0.1  # How many more changed answers a second pass can make good.
@@ -110,10 +111,10 @@ class Ladders:
         family, subject = Family(self.weights, exits), self.subject
         dense = work_done(subject.dense_plan, {}, self.rows)[1].sum()
         for first in reversed(settling_depths(subject)):
+            closed = sum(rule.after + 1 < first for rule in exits)
+            falling = np.linspace(1, _LAST_THRESHOLD, len(exits) - closed)
             for threshold in _THRESHOLDS:
-                point = Point(
-                    family, [threshold if e.after + 1 >= first else math.inf for e in exits]
-                )
+                point = Point(family, [math.inf] * closed + (threshold * falling).tolist())
                 outputs = self._run(point)
                 paths, flops = work_done(Target().plan(self._program(point)), outputs, self.rows)
                 gates = (

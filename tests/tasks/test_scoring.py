@@ -1,5 +1,7 @@
 """Each task's metric, on cases that can be worked out on paper, or against scikit-learn."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from sklearn import metrics
@@ -7,7 +9,7 @@ from sklearn import metrics
 from depthc.evaluation.promise import Promise, Reference
 from depthc.evaluation.scoring import scoring_of
 from depthc.evaluation.scoring.base import objects
-from depthc.fitting.labelling import _turn_pairs
+from depthc.fitting.labelling import _turn_pairs, follow_words
 from depthc.runtime import tasks
 from depthc.runtime.tasks.rows import cosine
 
@@ -68,3 +70,14 @@ def test_scored_pairs_are_turned_into_the_order_of_their_scores():
     after = np.array([own["sentence_embedding"] for own in outputs])
     assert (cosine(after[::2], after[1::2]).argsort() == wanted.argsort()).all()
     assert cosine(before, after).min() > 0.8
+
+
+def test_lessons_keep_each_words_tag_and_continue_it_in_later_pieces():
+    rows = [
+        SimpleNamespace(ids=[101, 5, 6, 7, 8, 102], places=[1, 3]),
+        SimpleNamespace(ids=[101, 9, 102], places=[1, None]),
+    ]
+    said = [[1, 1, 0, 0, 2, 1], [2, 0, 1]]
+    targets = [{"logits": np.eye(3)[tags] * [9, 3, 3]} for tags in said]
+    follow_words(tasks.Tagger(["O", "B-A", "I-A"]), SimpleNamespace(rows=rows, targets=targets))
+    assert [own["logits"].argmax(1).tolist() for own in targets] == [[0, 1, 2, 0, 0, 0], [0, 0, 0]]

@@ -85,7 +85,7 @@ def test_entities_follow_conlls_rules():
 
 
 def test_a_tagger_lets_sure_words_settle(any_speed, monkeypatch):
-    monkeypatch.setattr("depthc.fitting.proposal._Climb.candidates", only("settle"))
+    monkeypatch.setattr("depthc.fitting.climbing.Climb.candidates", only("settle"))
     budget = Budget(tagged(140, 0), max_drop=0.05, confidence=0.5, tune=True)
     fast = depthc.compile(tagger(), budget, processor=TOKENIZER)
     found = fast.report["budget"]
@@ -102,9 +102,9 @@ def test_a_tagger_lets_sure_words_settle(any_speed, monkeypatch):
 
 
 def only(kind):
-    from depthc.fitting.proposal import _Climb
+    from depthc.fitting.climbing import Climb
 
-    every = _Climb.candidates
+    every = Climb.candidates
     return lambda self: [candidate for candidate in every(self) if candidate.kind == kind]
 
 

@@ -1,0 +1,87 @@
+"""Which ladders to climb, and which to tune for, where a model has no exits for whole rows."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from depthc.fitting.budget import Budget
+from depthc.fitting.damage import least_needed
+from depthc.fitting.imitation import grown_lessons, imitate
+from depthc.fitting.labelling import follow_words
+from depthc.fitting.ladders import Ladders
+from depthc.fitting.selection import Candidate, safest_first
+from depthc.fitting.settling import HEAD_TOKENS, can_settle, fit_token_exits, settling_depths
+from depthc.fitting.split import Item
+from depthc.fitting.tuning import stage_tokens
+from depthc.runtime.tasks import Tagger
+from depthc.training.lessons import Batch, Lessons
+
+_TUNED_WORK = 0.5
+_TUNED_DROPS = (0.33, 0.67)  # The least and the most of the blocks that a step leaves out.
+_TUNED_SHARES = (0.12, 0.06, 0.03)  # Of the tokens. The blocks learn under the middle one.
+
+
+@dataclass(frozen=True)
+class Climb:
+    ladders: Ladders
+    items: Sequence[Item]
+    budget: Budget
+    follow_labels: Callable[[Lessons], None]
+
+    def candidates(self) -> list[Candidate]:
+        subject, ladders = self.ladders.subject, self.ladders
+        order, again = itertools.tee(least_needed(subject, ladders.rows))
+        found = [*ladders.chains(order), *ladders.merges()]
+        if can_settle(subject):
+            exits, firsts = fit_token_exits(subject, self._lessons), settling_depths(subject)[:3]
+            found += ladders.settled(exits)
+            if self.budget.tune:
+                exits = copy.deepcopy(exits)
+                tuned = self._tuned(
+                    exits, lambda rows, rng: Batch(rows, settles_from=rng.choice(firsts))
+                )
+                found += tuned.settled(exits)
+        elif self.budget.tune and self._merging_leads(found):
+            found += self._tuned([ladders.merge(_TUNED_SHARES[1])]).merges(_TUNED_SHARES)
+        elif self.budget.tune:
+            least, most = (max(1, round(share * subject.block_count)) for share in _TUNED_DROPS)
+            gone = list(again)
+
+            def dropping(rows: list[int], rng: random.Random) -> Batch:
+                return Batch(rows, dropped=frozenset(gone[: rng.randint(least, most)]))
+
+            found += self._tuned([], dropping).chains(gone)
+        return found
+
+    def _merging_leads(self, found: Sequence[Candidate]) -> bool:
+        """Texts are short, so merging seldom saves their time as it saves their FLOPs."""
+        nearest = min(safest_first(found), key=lambda c: abs(c.rung.work - _TUNED_WORK))
+        return nearest.kind == "merge" and not self.ladders.subject.reads_text
+
+    def _tuned(self, rules: Sequence[Any], *batch_of: Any) -> Ladders:
+        subject, checkpoints = self.ladders.subject, self.budget.checkpoints
+        weights = imitate(
+            subject, rules, self._lessons, self._tokens / _TUNED_WORK, checkpoints, *batch_of
+        )
+        return replace(self.ladders, weights=weights)
+
+    @cached_property
+    def _tokens(self) -> float:
+        return stage_tokens(self.ladders.subject, self.ladders.rows)
+
+    @cached_property
+    def _lessons(self) -> Lessons:
+        tokens = self._tokens if self.budget.tune else HEAD_TOKENS
+        lessons = grown_lessons(self.ladders.subject, self.items, tokens)
+        promise, task = self.budget.promise, self.ladders.subject.task
+        if self.budget.tune and promise.max_drop is not None:
+            self.follow_labels(lessons)
+        if isinstance(task, Tagger) and promise.min_agreement is None:
+            follow_words(task, lessons)
+        return lessons
