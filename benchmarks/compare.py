@@ -26,11 +26,12 @@ import numpy as np
 from finetune import CACHED_MODEL
 from peers import PEERS, peer_file
 from policies import gates_on_every_block
+from scoring import time_rows
 
 import depthc
 from depthc.evaluation.data import read_examples
 from depthc.evaluation.report import environment
-from depthc.evaluation.running import mean_blocks, run_rows, sample_rows, time_rows, work_done
+from depthc.evaluation.running import mean_blocks, run_rows, sample_rows, work_done
 from depthc.evaluation.scoring import truth_of
 from depthc.runtime.engine import Engine, OnnxRuntimeEngine
 from depthc.runtime.manifest import MODEL_FILE

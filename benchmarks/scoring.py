@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,18 @@ import numpy as np
 
 import depthc
 from depthc.evaluation.data import read_examples
-from depthc.evaluation.running import mean_blocks, run_rows, sample_rows, time_rows, work_done
+from depthc.evaluation.running import (
+    in_arrival_order,
+    mean_blocks,
+    run_rows,
+    sample_rows,
+    work_done,
+)
 from depthc.evaluation.scoring import scoring_of, truth_of
+from depthc.progress import track
 from depthc.runtime.engine import Engine
+from depthc.runtime.rows import Encoder, Row
+from depthc.runtime.timer import time_in_turn
 
 
 class TestSet:
@@ -54,3 +63,18 @@ class TestSet:
 def test_file(data: Path) -> Path:
     """Most GLUE tasks have no labelled test split."""
     return data / "test.jsonl" if (data / "test.jsonl").exists() else data / "validation.jsonl"
+
+
+def time_rows(
+    engines: Mapping[str, Engine],
+    encoder: Encoder,
+    rows: Sequence[Row],
+    batch_size: int,
+    rounds: int,
+) -> dict[str, np.ndarray]:
+    """Seconds for each batch, [rounds, batches], with the rows batched in arrival order."""
+    feeds = in_arrival_order(encoder, rows, batch_size)
+    runners = {name: engine.run for name, engine in engines.items()}
+    return time_in_turn(
+        runners, feeds, rounds, lambda calls: track(calls, f"Timing batches of {batch_size}")
+    )

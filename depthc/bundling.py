@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import shutil
-import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from depthc.evaluation.data import Columns, Example, read_examples
 from depthc.evaluation.encoding import encode_examples
 from depthc.evaluation.running import in_arrival_order, mean_blocks, sample_rows
 from depthc.runtime import edge
+from depthc.runtime.folders import check_unused, new_folder
 from depthc.runtime.generation import left_padded
 from depthc.runtime.loader import load
 from depthc.runtime.model import CompiledModel
@@ -47,8 +47,7 @@ def bundle(
         baseline: The dense model's artifact for the same target, to time beside it.
     """
     folder, fast = Path(path), load(artifact, engine="onnxruntime")
-    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
-        raise ArtifactError(f"Will not replace {folder}. Choose a new folder for the bundle.")
+    check_unused(folder)
     models = {edge.ARTIFACT: fast}
     if baseline is not None:
         models[edge.BASELINE] = dense = load(baseline, engine="onnxruntime")
@@ -62,15 +61,11 @@ def bundle(
     feeds = _feeds(fast, data, Columns(text_columns, label_column), sorted(set(batch_sizes)))
     blocks = mean_blocks([path for feed in feeds for path in fast.trace(**feed).paths])
     samples = Samples(feeds, [sample_outputs(fast, fast.engine, feed) for feed in feeds], blocks)
-    try:
-        folder.absolute().parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder.absolute().parent) as work:
-            _fill(Path(work, "new"), models, samples).replace(folder)
-    except OSError as error:
-        raise ArtifactError(f"Cannot save to {folder}: {error.strerror or error}.") from error
+    with new_folder(folder) as staged:
+        _fill(staged, models, samples)
 
 
-def _fill(folder: Path, models: Mapping[str, CompiledModel], samples: Samples) -> Path:
+def _fill(folder: Path, models: Mapping[str, CompiledModel], samples: Samples) -> None:
     package = Path(__file__).parent
     for source in (file for pattern in _SHIPPED for file in package.glob(pattern)):
         copy = folder / source.relative_to(package.parent)
@@ -80,7 +75,6 @@ def _fill(folder: Path, models: Mapping[str, CompiledModel], samples: Samples) -
     samples.write(folder)
     for name, model in models.items():
         model.save(folder / name)
-    return folder
 
 
 def _feeds(fast: CompiledModel, data: Any, columns: Columns, sizes: Sequence[int]) -> list[Arrays]:

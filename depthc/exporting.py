@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import copy
 import itertools
-import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +11,12 @@ import torch
 from torch import nn
 
 from depthc.compiler.program import Program
-from depthc.errors import ArtifactError, PolicyError, summary_of
+from depthc.errors import PolicyError, summary_of
 from depthc.passes.pipeline import place_rules
 from depthc.passes.placing import check_one_stack
 from depthc.policies.policy import Policy
 from depthc.policies.rules import Chain, Weights
+from depthc.runtime.folders import check_unused, new_folder
 from depthc.sources import SourceModel
 
 
@@ -28,8 +27,7 @@ def check_exportable(policy: Policy, path: Path) -> None:
                 f"transformers runs every block for every row, so it cannot hold a "
                 f"{type(rule).__name__}. Export a Chain, with or without Weights."
             )
-    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
-        raise ArtifactError(f"Will not replace {path}. Choose a new or an empty folder.")
+    check_unused(path)
 
 
 def export_chain(source: SourceModel, captured: Program, policy: Policy, path: Path) -> None:
@@ -38,17 +36,11 @@ def export_chain(source: SourceModel, captured: Program, policy: Policy, path: P
         raise PolicyError("Only a transformers model can be saved as a transformers checkpoint.")
     check_one_stack(captured, "A transformers checkpoint")
     program = place_rules(captured, policy)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as work:
-            staged = Path(work, "new")
-            _rebuilt(source.module, program, policy).save_pretrained(staged)
-            _check_reloaded(type(source.module), staged, program)
-            if source.processor is not None:
-                source.processor.save_pretrained(staged)
-            os.replace(staged, path)
-    except OSError as error:
-        raise ArtifactError(f"Cannot save to {path}: {error.strerror or error}.") from error
+    with new_folder(path) as staged:
+        _rebuilt(source.module, program, policy).save_pretrained(staged)
+        _check_reloaded(type(source.module), staged, program)
+        if source.processor is not None:
+            source.processor.save_pretrained(staged)
 
 
 def _rebuilt(model: Any, program: Program, policy: Policy) -> Any:

@@ -12,6 +12,7 @@ import typer
 from typer import Argument, Option
 
 from depthc.cli import making, measuring, running, searching
+from depthc.cli.arguments import model_of
 from depthc.cli.options import (
     Artifact,
     Stack,
@@ -82,7 +83,7 @@ def inspect_command(
     from depthc.sources import SourceModel
 
     program = CacheAttention()(
-        SourceModel.of(making.asked(subject, None, None, trust_remote_code)).capture(None, stack)
+        SourceModel.of(model_of(subject, trust_remote_code)).capture(None, stack)
     )
     found, plan = program.origin, Target().plan(program)
     display.show_plan(

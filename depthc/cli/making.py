@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from depthc.cli import options
+from depthc.cli.arguments import given, label_map, model_and_settings, model_of, shapes_of
 from depthc.errors import DepthcError
 
 if TYPE_CHECKING:
@@ -92,7 +93,7 @@ def compile_command(
         costs=costs,
         text_columns=text_columns,
         label_column=label_column,
-        label_map=options.label_map(labels),
+        label_map=label_map(labels),
     )
     if len(given(data=data, policy=policy, any_path=any_path)) > 1:
         raise DepthcError("Give --data to fit a policy, or --policy or --any-path, not both.")
@@ -116,12 +117,13 @@ def compile_command(
             chosen = AnyPath(any_path)
         if data is not None:
             chosen = api.Budget(data, checkpoints=checkpoints, **fitting)
-        shapes = _shapes(max_batch, max_length, usual_length, batch_size if for_a_gpu else None)
+        shapes = shapes_of(max_batch, max_length, usual_length, batch_size if for_a_gpu else None)
         built = given(
             target=target, precision=precision, stack=stack, threads=threads, shapes=shapes
         )
         _deliver(
-            api.compile(asked(model, prompt, choices, trust_remote_code), chosen, **built), output
+            api.compile(model_of(model, trust_remote_code, prompt, choices), chosen, **built),
+            output,
         )
 
 
@@ -199,29 +201,16 @@ def train_command(
     resume: options.Resume = None,
 ) -> None:
     """Train skip gates, or another method, with a copy of the model, and write an artifact."""
-    settings = given(**locals())  # The options have the names of `depthc.train`'s arguments.
-    for name in ("model", "output", "prompt", "choices", "checkpoint_seconds", "resume"):
-        settings.pop(name, None)
-    del settings["trust_remote_code"]
-    settings["label_map"] = options.label_map(settings.pop("labels", None))
-    sizes = [settings.pop(name, None) for name in ("max_batch", "max_length", "usual_length")]
-
-    from depthc.runtime.folders import check_replaceable
-
-    check_replaceable(output)
+    chosen = dict(locals())
 
     from depthc import api
+    from depthc.runtime.folders import check_replaceable
 
-    with _checkpoints(output, checkpoint_seconds, resume) as checkpoints:
-        _deliver(
-            api.train(
-                asked(model, prompt, choices, trust_remote_code),
-                checkpoints=checkpoints,
-                shapes=_shapes(*sizes),
-                **settings,
-            ),
-            output,
-        )
+    check_replaceable(chosen.pop("output"))
+    shapes = shapes_of(*map(chosen.pop, ("max_batch", "max_length", "usual_length")))
+    with _checkpoints(output, *map(chosen.pop, ("checkpoint_seconds", "resume"))) as checkpoints:
+        source, settings = model_and_settings(chosen)
+        _deliver(api.train(source, checkpoints=checkpoints, shapes=shapes, **settings), output)
 
 
 def export_command(
@@ -254,31 +243,6 @@ def bundle_command(
     more = given(batch_sizes=batch_sizes, text_columns=text_columns, label_column=label_column)
     bundle(artifact, data, output, baseline=baseline, **more)
     print(f"Saved to {output}. On the device, run: python3 {output.name}")
-
-
-def _shapes(
-    max_batch: int | None, max_length: int | None, length: int | None, batch: int | None = None
-) -> Any:
-    from depthc.backends.staged.shapes import Shapes
-
-    sizes = given(max_batch=max_batch, max_length=max_length, length=length, batch=batch)
-    return Shapes(**sizes) if sizes else None
-
-
-def asked(model: str, prompt: str | None, choices: list[str] | None, trusted: bool) -> Any:
-    from depthc.prompted import Prompted
-    from depthc.sources import Trusted
-
-    model = Trusted(model) if trusted else model
-
-    if (prompt is None) != (not choices):
-        raise DepthcError("--prompt and --choice go together: give a --choice for each class.")
-    # A shell has no easy way to type a line break.
-    return Prompted(model, prompt.replace("\\n", "\n"), choices) if prompt and choices else model
-
-
-def given(**settings: Any) -> dict[str, Any]:
-    return {name: item for name, item in settings.items() if item is not None}
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 from depthc.cli import language
+from depthc.cli.arguments import label_map
 from depthc.cli.options import (
     Artifact,
     Engine,
@@ -21,7 +22,6 @@ from depthc.cli.options import (
     TextColumns,
     Threads,
     TrustRemoteCode,
-    label_map,
 )
 from depthc.errors import DepthcError
 

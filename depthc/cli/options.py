@@ -7,8 +7,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from depthc.errors import DepthcError
-
 Model = Annotated[str, Argument(metavar="MODEL", help="A hub name or a folder.")]
 Artifact = Annotated[Path, Argument(metavar="DIR", help="A compiled artifact.")]
 Output = Annotated[Path, Option("--output", "-o", help="The artifact's folder.")]
@@ -62,9 +60,3 @@ MaxLength = Annotated[
 UsualLength = Annotated[
     int | None, Option(help="For TensorRT, the length to tune for.", show_default="128")
 ]
-
-
-def label_map(labels: list[str] | None) -> dict[str, str] | None:
-    for label in (label for label in labels or () if "=" not in label):
-        raise DepthcError(f"--label takes NAME=CLASS, as in good=POSITIVE; found {label!r}.")
-    return dict(label.rsplit("=", 1) for label in labels) if labels else None

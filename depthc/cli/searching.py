@@ -8,7 +8,8 @@ from typing import Annotated
 from typer import Option
 
 from depthc.cli import options
-from depthc.cli.making import asked, given, leads
+from depthc.cli.arguments import model_and_settings
+from depthc.cli.making import leads
 
 
 def search_command(
@@ -58,13 +59,10 @@ def search_command(
     choices: options.Choices = None,
 ) -> None:
     """Search for paths that skip and repeat blocks, beside controls with the same budget."""
-    settings = given(**locals())  # The options have the names of `depthc.search`'s arguments.
-    for name in ("model", "prompt", "choices", "trust_remote_code"):
-        settings.pop(name, None)
-    settings["label_map"] = options.label_map(settings.pop("labels", None))
+    source, settings = model_and_settings(dict(locals()))
 
     from depthc import api
 
-    result = api.search(asked(model, prompt, choices, trust_remote_code), **settings)
+    result = api.search(source, **settings)
     if leads():
         print(f"{result}\nSaved to {output}")

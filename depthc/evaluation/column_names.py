@@ -30,6 +30,11 @@ def normal(column: Any) -> str:
     return "_".join(str(column).lower().split())
 
 
+def fields_of(row: Any) -> dict[str, Any]:
+    """Empty for a row whose parts have no names."""
+    return {normal(name): item for name, item in row.items()} if isinstance(row, Mapping) else {}
+
+
 def is_list(cell: Any) -> bool:
     return isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) == 1
 

@@ -70,7 +70,7 @@ def _examples(records: Iterator[Record], name: str, columns: Columns | None) -> 
 def _fields(place: str, row: Any) -> Fields:
     if not isinstance(row, Mapping):
         raise DataError(f"{place} is {str(row)[:60]}; expected named fields, as above it.")
-    return {usual.normal(key): item for key, item in row.items()}
+    return usual.fields_of(row)
 
 
 def _plain(place: str, row: Any) -> Any:

@@ -26,15 +26,8 @@ def peak_memory(
     with tempfile.TemporaryDirectory() as folder:
         inputs = Path(folder, "inputs.npz")
         np.savez(inputs, allow_pickle=False, **feed)
-        command = [
-            sys.executable,
-            "-m",
-            __name__,
-            str(model),
-            str(inputs),
-            str(threads or 0),
-            engine or "",
-        ]
+        arguments = map(str, (model, inputs, threads or 0, engine or ""))
+        command = [sys.executable, "-m", __name__, *arguments]
         child, peak = psutil.Popen(command, stdin=subprocess.DEVNULL), 0
         while child.poll() is None:
             time.sleep(_POLL_SECONDS)

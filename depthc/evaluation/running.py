@@ -1,4 +1,4 @@
-"""Runs rows through an engine, for their answers or for the time that they take."""
+"""Runs rows through an engine, for their answers and the work that they take."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from depthc.runtime.plan import Step, follow, follow_grid
 from depthc.runtime.rows import Encoder, Row, flatten, in_row_order
 from depthc.runtime.signature import ROUTE_OUTPUT
 from depthc.runtime.tasks import Task
-from depthc.runtime.timer import time_in_turn
 
 T = TypeVar("T")
 
@@ -72,21 +71,6 @@ def in_arrival_order(encoder: Encoder, rows: Sequence[Row], size: int) -> list[A
         for own in by_shape.values()
         for n in range(0, len(own), size)
     ]
-
-
-def time_rows(
-    engines: Mapping[str, Engine],
-    encoder: Encoder,
-    rows: Sequence[Row],
-    batch_size: int,
-    rounds: int,
-) -> dict[str, np.ndarray]:
-    """Seconds for each batch, [rounds, batches], with the rows batched in arrival order."""
-    feeds = in_arrival_order(encoder, rows, batch_size)
-    runners = {name: engine.run for name, engine in engines.items()}
-    return time_in_turn(
-        runners, feeds, rounds, lambda calls: track(calls, f"Timing batches of {batch_size}")
-    )
 
 
 def sample_rows(rows: Sequence[T], count: int, batch_size: int = 1) -> list[T]:

@@ -76,11 +76,7 @@ def _changes(outcome: Outcome, holdout: Sequence[Item], reference: Reference) ->
 def _shortened(given: Any) -> str:
     if isinstance(given, list | tuple):
         given = (" " if isinstance(given, Words) else " | ").join(map(_shortened, given))
-    text = (
-        given.name
-        if isinstance(given, PurePath)
-        else given
-        if isinstance(given, str)
-        else "an image"
-    )
+    text = given.name if isinstance(given, PurePath) else given
+    if not isinstance(text, str):
+        return "an image"
     return text if len(text) <= _MOST_CHARACTERS else f"{text[:_MOST_CHARACTERS]}..."

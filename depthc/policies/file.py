@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import json
-import tempfile
 import typing
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -22,6 +21,7 @@ from depthc.policies.curve import Curve, Family, Point
 from depthc.policies.heads import Tagging, TokenHead
 from depthc.policies.routers import WindowRouter
 from depthc.policies.rules import Rule, Weights
+from depthc.runtime.folders import staging
 from depthc.runtime.manifest import POLICY_FILE
 
 FORMAT = 5
@@ -113,10 +113,8 @@ def write_policy(
         "modules": [_describe(module) for module in writer.modules],
     }
     try:
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            staged = Path(folder, path.name)
+        with staging(path) as staged:
             staged.write_bytes(safetensors.torch.save(writer.tensors(), {_KEY: json.dumps(header)}))
-            staged.replace(path)
     except OSError as error:
         raise PolicyError(f"Cannot write the policy to {path}: {error.strerror}.") from error
 

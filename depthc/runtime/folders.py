@@ -1,4 +1,4 @@
-"""Writes an artifact's folder so that no failure loses what was there."""
+"""Writes files and folders so that no failure loses what was there."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
-from typing import Iterator
+from typing import Any, Callable, ContextManager, Iterator
 
 from depthc.errors import ArtifactError
 from depthc.runtime.manifest import MANIFEST_FILE, Manifest
@@ -40,23 +40,38 @@ def check_replaceable(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Gives a new folder, which takes the place of `path` once it is complete and on disk."""
+def staging(path: Path, put: Callable[[Path, Path], Any] = os.replace) -> Iterator[Path]:
+    """Gives a name for a new file or folder, which becomes `path` once complete and on disk."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as work:
+        yield (staged := Path(work, "new"))
+        for file in filter(Path.is_file, Path(work).rglob("*")):
+            with file.open("rb+") as handle:
+                os.fsync(handle.fileno())
+        put(staged, path)
+
+
+@contextlib.contextmanager
+def new_folder(path: Path, put: Callable[[Path, Path], Any] = os.replace) -> Iterator[Path]:
+    """By default it takes the place of nothing, or of an empty folder."""
     try:
-        check_replaceable(path)
-        path = path.resolve()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as work:
-            staged = Path(work, "new")
+        with staging(path, put) as staged:
             staged.mkdir()
             yield staged
-            for file in staged.iterdir():
-                with file.open("rb+") as handle:
-                    os.fsync(handle.fileno())
-            check_replaceable(path)
-            _put_in_place(staged, path)
     except OSError as error:
         raise ArtifactError(f"Cannot save to {path}: {error.strerror or error}.") from error
+
+
+def check_unused(path: Path) -> None:
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise ArtifactError(f"Will not replace {path}. Choose a new or an empty folder.")
+
+
+def replacing(path: Path) -> ContextManager[Path]:
+    """A new folder, which may take an artifact's place."""
+    check_replaceable(path)
+    return new_folder(path, _put_in_place)
 
 
 def copy_artifact(manifest: Manifest, source: Path, destination: Path) -> None:
@@ -66,6 +81,7 @@ def copy_artifact(manifest: Manifest, source: Path, destination: Path) -> None:
 
 
 def _put_in_place(staged: Path, path: Path) -> None:
+    check_replaceable(path)  # Again, because writing takes a while.
     if not path.exists():
         staged.rename(path)
     elif not _exchange(staged, path):

@@ -91,15 +91,12 @@ def _matching(manifest: Manifest, engine: OnnxRuntimeEngine) -> Engine:
     takes = {given.name for given in engine.session.get_inputs()}
     if not takes.issuperset(spec.name for spec in manifest.signature.inputs):
         raise ValueError("its inputs are not its graph's")
-    columns, task = shapes.get(ROUTE_OUTPUT, [0])[-1], task_named(manifest.task)
-    if isinstance(task, Classifier) and shapes[manifest.signature.outputs[0]][1:] != [
-        len(task.labels)
-    ]:
-        raise ValueError("its labels are not its graph's")
-    if not set(manifest.signature.outputs) <= shapes.keys() or columns != route_width(
-        manifest.plan
-    ):
+    task, outputs = task_named(manifest.task), manifest.signature.outputs
+    columns = shapes.get(ROUTE_OUTPUT, [0])[-1]
+    if not set(outputs) <= shapes.keys() or columns != route_width(manifest.plan):
         raise ValueError("its manifest and its graph do not match")
+    if isinstance(task, Classifier) and shapes[outputs[0]][1:] != [len(task.labels)]:
+        raise ValueError("its labels are not its graph's")
     return engine
 
 

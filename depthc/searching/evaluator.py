@@ -40,7 +40,7 @@ class Evaluator:
     def _draws(
         self, paths: Mapping[int, Path], rng: np.random.Generator | None
     ) -> Iterator[list[Answer]]:
-        batch = self.problem.batch(list(paths))
+        batch = self.problem.batch(list(paths), self.cost)
         walks = [
             Walk.resumed(place, path, batch.starts[place], self.tree.along(row, path))
             for place, (row, path) in enumerate(paths.items())
@@ -52,7 +52,4 @@ class Evaluator:
             self.cost["blocks"] += len(due)
         for row, path in paths.items():
             self.tree.along(row, path)
-        for answers in batch.answers(walks, rng):
-            self.cost["flops"] += batch.flops
-            batch.flops = 0
-            yield answers
+        yield from batch.answers(walks, rng)

@@ -11,6 +11,7 @@ from typing import Any
 from depthc.errors import SearchError
 from depthc.evaluation.report import render
 from depthc.policies.policy import Policy
+from depthc.runtime.folders import staging
 from depthc.runtime.manifest import REPORT_FILE
 from depthc.runtime.model import CompiledModel
 from depthc.searching.findings import figure_rows
@@ -42,8 +43,8 @@ class SearchResult:
         }
         try:
             for name, text in files.items():
-                (folder / "partial").write_text(text, encoding="utf-8")
-                (folder / "partial").replace(folder / name)
+                with staging(folder / name) as staged:
+                    staged.write_text(text, encoding="utf-8")
         except OSError as error:
             raise SearchError(
                 f"Cannot write to {folder}: {error.strerror}. The search's work is kept, so "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -61,7 +62,7 @@ def _observe(
     """What each block's router reads along the labelled paths: [blocks, rows, windows, width]."""
     groups, seen = problem.groups(list(paths)), []
     for group in track(groups, "Following the paths"):
-        batch = problem.batch(group)
+        batch = problem.batch(group, Counter())
         walks = [Walk(place, paths[row], batch.starts[place]) for place, row in enumerate(group)]
         by_walk: list[list[tuple[Tensor, Tensor]]] = [[] for _ in walks]
         for block in range(problem.subject.block_count):

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import string
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from depthc.errors import DataError
+from depthc.evaluation.column_names import fields_of
 from depthc.evaluation.files import Record
 
 _QUESTION_FIELDS = ("question", "problem", "sentence", "goal")
@@ -35,11 +35,6 @@ class Question:
         lines = [f"{letter}. {text}" for letter, text in zip(letters, self.choices, strict=True)]
         prompt = "\n".join([self.text.strip(), *lines, "Answer:"])
         return [(prompt, f" {letter}") for letter in letters]
-
-
-def fields_of(row: Any) -> dict[str, Any]:
-    named = row.items() if isinstance(row, Mapping) else ()
-    return {str(name).strip().lower(): item for name, item in named}
 
 
 def read_question(record: Record, *, with_choices: bool) -> Question:

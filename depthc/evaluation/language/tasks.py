@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from depthc.errors import DataError
+from depthc.evaluation.column_names import fields_of
 from depthc.evaluation.data import Columns, examples_of
 from depthc.evaluation.language.answers import final_answer, same_answer
 from depthc.evaluation.language.corpus import as_requests, joined, perplexity, windows
 from depthc.evaluation.language.likelihood import Ids, Scored, Scorer, encode_pair
-from depthc.evaluation.language.questions import Question, fields_of, read_question
+from depthc.evaluation.language.questions import Question, read_question
 from depthc.evaluation.records import records_of
 from depthc.evaluation.running import sample_rows
 from depthc.progress import track

@@ -67,18 +67,8 @@ class Boxes(Scoring):
 
     def extremes(self, truth: np.ndarray) -> tuple[Any, Any, Any]:
         """Of the commonest class: as the only one of a class, it would outweigh many rows."""
-        right = np.array(
-            [
-                [
-                    0,
-                    0,
-                    1,
-                    1,
-                    1,
-                    np.bincount(np.vstack([*truth])[:, 5].astype(int), minlength=1).argmax(),
-                ]
-            ]
-        )
+        classes = np.vstack([*truth])[:, 5].astype(int)
+        right = np.array([[0, 0, 1, 1, 1, np.bincount(classes, minlength=1).argmax()]])
         return right, right, right[:0]
 
     def shown(self, answer: Any) -> str:

@@ -7,11 +7,11 @@ import hashlib
 import importlib
 import os
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any, Callable
 
 from depthc.errors import BackendError
+from depthc.runtime.folders import staging
 from depthc.runtime.staged.schedule import Schedule, Stage
 
 _MODULES = ("tensorrt", "tensorrt_rtx", "tensorrt_rtx_bindings")
@@ -86,10 +86,8 @@ def cached_engine(identity: Any, build: Callable[[], bytes], load: Callable[[byt
         print(f"{path} is damaged or stale, so it is built again.", file=sys.stderr)
     plan = build()
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as work:
-            Path(work, "new").write_bytes(hashlib.sha256(plan).digest() + plan)
-            Path(work, "new").replace(path)
+        with staging(path) as staged:
+            staged.write_bytes(hashlib.sha256(plan).digest() + plan)
     except OSError as error:
         print(f"Cannot keep the engine in {folder}: {error.strerror}.", file=sys.stderr)
     if (engine := load(plan)) is None:

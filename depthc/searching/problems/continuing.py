@@ -16,7 +16,7 @@ from depthc.searching.problems.tokens import Tokens, TokenTree
 @dataclass
 class Continuing:
     subject: Subject
-    prompts: Tokens  # Its count of FLOPs takes the steps' too.
+    prompts: Tokens
     read: Sequence[Walk]  # Each prompt's, finished.
     _last: dict[int, Walk] = field(default_factory=dict)
 
@@ -27,13 +27,14 @@ class Continuing:
         mask = feed["attention_mask"]
         rows = np.flatnonzero(mask[:, -1]).tolist()
         if self._last:
-            trees = [TokenTree.of([feed["input_ids"][r].tolist()], mask[r].sum() - 1) for r in rows]
-            step = Tokens(self.subject, trees, [self._last[row] for row in rows])
+            trees = [
+                TokenTree.of([feed["input_ids"][r].tolist()], int(mask[r].sum()) - 1) for r in rows
+            ]
+            step = Tokens(self.subject, trees, self.prompts.cost, [self._last[row] for row in rows])
             walks = [Walk(i, self.read[row].path, step.starts[i]) for i, row in enumerate(rows)]
             for block, due in in_step(walks):
                 for walk, visit in zip(due, step.block(block, due), strict=True):
                     walk.advance(visit)
-            self.prompts.flops += int(step.flops)
         else:
             walks = list(self.read)
         self._last = dict(zip(rows, walks, strict=True))

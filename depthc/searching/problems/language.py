@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -42,8 +43,8 @@ class LanguageProblem(Problem):
     def content(self, row: int) -> Any:
         return self.texts(row)
 
-    def batch(self, rows: Sequence[int]) -> Batch:
-        return _Texts(self, rows)
+    def batch(self, rows: Sequence[int], cost: Counter[str]) -> Batch:
+        return _Texts(self, rows, cost)
 
     def groups(self, rows: Sequence[int]) -> list[list[int]]:
         return [list(rows[start : start + GROUP]) for start in range(0, len(rows), GROUP)]
@@ -54,9 +55,10 @@ class LanguageProblem(Problem):
 
 
 class _Texts(Batch):
-    def __init__(self, problem: LanguageProblem, rows: Sequence[int]) -> None:
+    def __init__(self, problem: LanguageProblem, rows: Sequence[int], cost: Counter[str]) -> None:
         self.problem, self.rows = problem, rows
-        self.tokens = Tokens(problem.subject, [TokenTree.of(problem.texts(row)) for row in rows])
+        trees = [TokenTree.of(problem.texts(row)) for row in rows]
+        self.tokens = Tokens(problem.subject, trees, cost)
         self.starts = self.tokens.starts
 
     def block(self, index: int, walks: Sequence[Walk]) -> list[Visit]:
@@ -64,9 +66,7 @@ class _Texts(Batch):
         return [visit[:kept] for visit in self.tokens.block(index, walks)]
 
     def answers(self, walks: Sequence[Walk], rng: Rng) -> Iterator[list[Answer]]:
-        for answers in self.problem.answers(self, walks, rng):
-            self.flops, self.tokens.flops = self.tokens.flops, 0
-            yield answers
+        return self.problem.answers(self, walks, rng)
 
 
 class _Scoring(LanguageProblem):

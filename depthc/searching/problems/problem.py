@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -68,7 +69,6 @@ class Batch(ABC):
 
     rows: Sequence[int]
     starts: Sequence[Tensor]
-    flops: int = 0  # Of the work so far.
 
     @abstractmethod
     def block(self, index: int, walks: Sequence[Walk]) -> list[Visit]: ...
@@ -88,7 +88,8 @@ class Problem(ABC):
     has_confidence = True
 
     @abstractmethod
-    def batch(self, rows: Sequence[int]) -> Batch: ...
+    def batch(self, rows: Sequence[int], cost: Counter[str]) -> Batch:
+        """It adds its work to the cost's "flops"."""
 
     @abstractmethod
     def served(self, model: CompiledModel, rows: Sequence[int]) -> tuple[list[Any], float]:

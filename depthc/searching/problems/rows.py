@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -44,8 +45,8 @@ class RowProblem(Problem):
         is_number = isinstance(first, float)
         return float(abs(first - second) <= self.tolerance if is_number else first == second)
 
-    def batch(self, rows: Sequence[int]) -> Batch:
-        return _Rows(self, rows)
+    def batch(self, rows: Sequence[int], cost: Counter[str]) -> Batch:
+        return _Rows(self, rows, cost)
 
     def served(self, model: CompiledModel, rows: Sequence[int]) -> tuple[list[Any], float]:
         subject, prompts = self.subject, [self.prompts[row] for row in rows]
@@ -55,10 +56,10 @@ class RowProblem(Problem):
 
 
 class _Rows(Batch):
-    def __init__(self, problem: RowProblem, rows: Sequence[int]) -> None:
+    def __init__(self, problem: RowProblem, rows: Sequence[int], cost: Counter[str]) -> None:
         self.problem, self.rows, subject = problem, rows, problem.subject
         self.program, self.plan = subject.plain, subject.plain_plan
-        self.blocks = self.program.body
+        self.blocks, self.cost = self.program.body, cost
         prompts = [problem.prompts[row] for row in rows]
         self.state = self.program.embed(self.program.tensors(subject.encoder.feed(prompts)))
         self.starts = [h[: len(p.ids)] for h, p in zip(self.state.hidden, prompts, strict=True)]
@@ -83,7 +84,9 @@ class _Rows(Batch):
             yield list(map(Answer.of, self.problem.values(decided), sure))
 
     def _entering(self, step: int, walks: Sequence[Walk]) -> State:
-        self.flops += sum(self.plan[step].cost.at(len(w.hidden), len(w.hidden)) for w in walks)
+        self.cost["flops"] += sum(
+            self.plan[step].cost.at(len(w.hidden), len(w.hidden)) for w in walks
+        )
         length = self.state.hidden.shape[1]
         padded = [functional.pad(w.hidden, (0, 0, 0, length - len(w.hidden))) for w in walks]
         places = self.state.rows[[walk.place for walk in walks]]

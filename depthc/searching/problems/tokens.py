@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -65,11 +66,15 @@ class Tokens:
     """With `pasts`, each tree goes on from the keys and values that an earlier walk left."""
 
     def __init__(
-        self, subject: Subject, trees: Sequence[TokenTree], pasts: Sequence[Walk] = ()
+        self,
+        subject: Subject,
+        trees: Sequence[TokenTree],
+        cost: Counter[str],
+        pasts: Sequence[Walk] = (),
     ) -> None:
         self.program, self.plan = subject.plain, subject.plain_plan
         self.blocks, embed = self.program.body, self.program.embed
-        self.trees, self.pasts, self.flops = trees, pasts, 0
+        self.trees, self.pasts, self.cost = trees, pasts, cost
         self.distances = [tree.distances().to(embed.piece.device) for tree in trees]
         ids, positions = (
             torch.tensor([[n] for t in trees for n in getattr(t, name)], device=embed.piece.device)
@@ -85,7 +90,7 @@ class Tokens:
         assert isinstance(block, CachedBlock)
         sizes = [len(walk.hidden) for walk in walks]
         seen = sum(sum(self.trees[walk.place].positions) for walk in walks) + sum(sizes)
-        self.flops += cost.fixed * sum(sizes) + cost.per_position * seen
+        self.cost["flops"] += cost.fixed * sum(sizes) + cost.per_position * seen
         known = {name: torch.cat([s[w.place] for w in walks]) for name, s in self.sides.items()}
         known[HIDDEN] = torch.cat([walk.hidden for walk in walks])
         projected = block.project(*map(known.__getitem__, block.project.input_names))
@@ -122,7 +127,7 @@ class Tokens:
         return [[Scored(*next(parts).double().numpy()) for _ in own] for own in requests]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        self.flops += self.plan[-1].cost.fixed * len(hidden)
+        self.cost["flops"] += self.plan[-1].cost.fixed * len(hidden)
         return self.program.head.piece(hidden)[0].squeeze(1)
 
     def _attend(self, attention: Attention, walk: Walk, queries: Tensor, *new: Tensor) -> Visit:
