@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -43,6 +44,12 @@ class Merge(FixedRouting):
         super().__init__(span, inputs)
         self.span = nn.ModuleList(WeighedBlock(block.piece, by_first) for block in span)
         self.shares = shares
+
+    def keeping_all(self) -> Merge:
+        """It shares this one's weights."""
+        whole = copy.copy(self)
+        whole.shares = [WHOLE] * len(self.shares)
+        return whole
 
     def route(self, given: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         real = given[MASK]

@@ -25,6 +25,9 @@ from depthc.training.lessons import Batch, Lessons
 _TUNED_WORK = 0.5
 _TUNED_DROPS = (0.33, 0.67)  # The least and the most of the blocks that a step leaves out.
 _TUNED_SHARES = (0.12, 0.06, 0.03)  # Of the tokens. The blocks learn under the middle one.
+_UNMERGED_STEPS = (
+    0.25  # A second pass runs the same weights on every token, so they learn that too.
+)
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,11 @@ class Climb:
                 )
                 found += tuned.settled(exits)
         elif self.budget.tune and self._merging_leads(found):
-            found += self._tuned([ladders.merge(_TUNED_SHARES[1])]).merges(_TUNED_SHARES)
+            tuned = self._tuned(
+                [ladders.merge(_TUNED_SHARES[1])],
+                lambda rows, rng: Batch(rows, merges=rng.random() > _UNMERGED_STEPS),
+            )
+            found += tuned.merges(_TUNED_SHARES)
         elif self.budget.tune:
             least, most = (max(1, round(share * subject.block_count)) for share in _TUNED_DROPS)
             gone = list(again)

@@ -23,6 +23,7 @@ class Batch:
     depth: int | None = None  # When set, only the first blocks run, with the exits among them.
     dropped: frozenset[int] = frozenset()  # Blocks that do not run.
     settles_from: int = 0  # No token exits until this many blocks have run.
+    merges: bool = True  # If not, every token takes every block.
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from depthc.compiler import ops
 from depthc.compiler.encoder import GridState
+from depthc.compiler.merging import Merge
 from depthc.compiler.program import Program
 from depthc.compiler.state import State
 from depthc.training.lessons import Batch
@@ -77,6 +78,8 @@ def run_relaxed(
                     going = going * opening(op)
                     state, turns = _mix(state, op, going), turns + going
                 run.turns[place] = state.by_row(turns)
+            case Merge() if not batch.merges:
+                state = op.keeping_all()(state)
             case _ if batch.dropped.isdisjoint(op.blocks):
                 state = op(state)
     head = program.head

@@ -156,13 +156,14 @@ def test_budget_merges_patches_and_maps_their_depth(any_speed, tmp_path):
     config = models.CONFIGS["vit"]()
     config.num_labels, config.initializer_range = 20, 0.1  # Too many classes for exits to learn.
     model = hf.ViTForImageClassification(config)
-    budget = depthc.Budget(write(tmp_path, 100).parent, min_agreement=0.8, confidence=0.5)
+    folder = write(tmp_path, 100).parent
+    budget = depthc.Budget(folder, min_agreement=0.8, confidence=0.5, tune=True)
     fast = depthc.compile(model.eval(), budget, processor=parts("vit")[1])
     found = fast.report["budget"]
     assert found["holdout"]["agreement"] >= 0.8
     assert found["flops_share"] < 0.9
     curve = depthc.Policy.load(fast.folder).curve
-    assert any(isinstance(rule, depthc.Merge) for point in curve.points for rule in point.rules)
+    assert any({depthc.Weights, depthc.Merge} <= set(map(type, p.rules)) for p in curve.points)
 
 
 def test_training_through_merged_patches_and_top_tokens(tmp_path):

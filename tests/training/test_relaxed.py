@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from depthc import Exit, Loop, Policy, SemanticGate, Skip
+from depthc import Exit, Loop, Merge, Policy, SemanticGate, Skip
 from depthc.compiler.modules import stream_reader
 from depthc.passes.pipeline import place_rules
 from depthc.training.lessons import Batch
@@ -31,6 +31,18 @@ def test_a_batchs_depth_stops_after_that_many_blocks_and_their_exits():
     program, inputs = place_rules(models.program("bert"), Policy(*exits)), models.inputs("bert")
     runs = [run_relaxed(program, inputs, Batch([], d), straight_through) for d in (0, 1, 3, None)]
     assert [len(run.answers) for run in runs] == [1, 2, 3, 4]
+
+
+@torch.no_grad()
+def test_a_batch_without_merging_runs_the_dense_model():
+    dense, inputs = models.program("vit"), models.inputs("vit")
+    program = place_rules(dense, Policy(Merge("1-3", 0.2)))
+    whole, merged = (
+        run_relaxed(program, inputs, Batch([], merges=merges), straight_through).answers[-1][0]
+        for merges in (False, True)
+    )
+    torch.testing.assert_close(whole, dense(inputs).answers[0], rtol=1e-4, atol=1e-4)
+    assert not torch.allclose(whole, merged, atol=1e-4)
 
 
 def test_straight_through_is_hard_forward_and_the_sigmoid_backward():
