@@ -25,9 +25,8 @@ from depthc.training.lessons import Batch, Lessons
 _TUNED_WORK = 0.5
 _TUNED_DROPS = (0.33, 0.67)  # The least and the most of the blocks that a step leaves out.
 _TUNED_SHARES = (0.12, 0.06, 0.03)  # Of the tokens. The blocks learn under the middle one.
-_UNMERGED_STEPS = (
-    0.25  # A second pass runs the same weights on every token, so they learn that too.
-)
+# A second pass runs the same weights on every token, so they learn that too.
+_UNMERGED_STEPS = 0.25
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from depthc.passes.pipeline import place_rules, run_passes
 from depthc.passes.split_tokens import RouteTokens
 from depthc.policies.policy import Policy
 from depthc.policies.rules import Rule, Weights, modules_of
-from depthc.runtime.rows import Row
+from depthc.runtime.rows import Row, flatten
 from depthc.runtime.tasks import Task
 from depthc.runtime.tasks.base import Outputs
 from depthc.sources import weights_fingerprint
@@ -55,7 +55,7 @@ def grown_lessons(subject: Subject, items: Sequence[Item], tokens: float) -> Les
     more = int(np.clip(room - len(items), 0, _MOST_NEW_A_ROW * len(items))) // 2
     made = [*variations(subject, items, more), *rewordings(subject, items, more)]
     rows = [row for _, row in items[:room]] + subject.task.encode(subject.encoder, made)
-    return imitation_lessons(subject, rows)
+    return imitation_lessons(subject, flatten(rows))
 
 
 def imitate(

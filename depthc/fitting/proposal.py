@@ -99,9 +99,9 @@ def _most_trial_rows(subject: Subject, parts: Sequence[Item]) -> int:
 
 
 def _parts(subject: Subject, items: Sequence[Item]) -> Sequence[Item]:
-    """A group's label is not its parts'."""
+    """A group's label is not its parts', unless they are windows on one text."""
     if subject.task.of_parts is subject.task:
-        return items
+        return [(example, part) for example, row in items for part in row.parts]
     return [
         (Example(given, None, example.place), part)
         for example, row in items

@@ -60,10 +60,9 @@ class TextEncoder(Encoder):
         encodings = self._encodings(self._tokenizer.encode_batch_fast, inputs, special_tokens)
         return [Tokens(e.ids, e.type_ids, bool(e.overflowing)) for e in encodings]
 
-    def locate(self, texts: Sequence[Text]) -> list[tuple[Tokens, Any]]:
-        """With each row's `tokenizers.Encoding`, which knows where its tokens lie in the text."""
-        encodings = self._encodings(self._tokenizer.encode_batch, texts, True)
-        return [(Tokens(e.ids, e.type_ids, bool(e.overflowing)), e) for e in encodings]
+    def locate(self, texts: Sequence[Text], cut: bool = True) -> list[Any]:
+        """Each row's `tokenizers.Encoding`, which knows where its tokens lie in the text."""
+        return self._encodings((self._tokenizer if cut else self._uncut).encode_batch, texts, True)
 
     def names(self, row: Tokens) -> list[str]:
         return [self._tokenizer.id_to_token(token) or "" for token in row.ids]

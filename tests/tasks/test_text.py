@@ -131,7 +131,9 @@ def test_tags_that_do_not_fit_are_named_by_file_and_line(tmp_path, tags, message
 
 def test_an_answer_is_the_likeliest_span_of_its_context(any_speed):
     model = with_head(hf.BertForQuestionAnswering)
-    pairs = zip(sentiment.texts(80, 0), sentiment.texts(80, 1), strict=True)
+    contexts = sentiment.texts(80, 1)
+    contexts[::10] = [" ".join(contexts[n : n + 8]) for n in range(8)]  # Several windows each.
+    pairs = zip(sentiment.texts(80, 0), contexts, strict=True)
     rows = [
         {"context": c, "question": q[:20], "answers": {"text": [c.split()[0]]}} for q, c in pairs
     ]
@@ -148,6 +150,27 @@ def test_an_answer_is_the_likeliest_span_of_its_context(any_speed):
         == " ".join(context.split()[first : last + 1])
         == context[found["start"] : found["end"]]
     )
+
+
+def test_a_long_context_is_read_to_its_end():
+    model = with_head(hf.BertForQuestionAnswering)
+    # With no positions and no attention, a token's logits are its own. GOOD[0]'s are the highest.
+    with torch.no_grad():
+        model.bert.embeddings.position_embeddings.weight.zero_()
+        for block in model.bert.encoder.layer:
+            block.attention.output.dense.weight.zero_()
+        model.qa_outputs.weight[:] = model.bert(
+            **TOKENIZER("", GOOD[0] + " a", return_tensors="pt")
+        )[0][0, -3]
+    fast, rng = depthc.compile(model, None, processor=TOKENIZER), random.Random(0)
+    for _ in range(20):
+        question, before, after = (
+            " ".join(rng.choices(sentiment.FILLER, k=rng.randint(0, most)))
+            for most in (80, 200, 99)
+        )
+        (found,) = fast.predict([(question, f"{before} {GOOD[0]} {after}")])
+        assert (found["answer"], found["start"]) == (GOOD[0], len(before) + 1)
+        assert "truncated" not in found or len(question.split()) > 30
 
 
 def test_an_embedder_keeps_its_own_pooling_and_limit(embedder):

@@ -15,7 +15,7 @@ from depthc.evaluation.data import Example
 from depthc.evaluation.scoring.base import Scoring, objects
 from depthc.evaluation.scoring.labels import class_number, class_numbers
 from depthc.evaluation.scoring.metrics import Metric, by_row
-from depthc.runtime.rows import Row
+from depthc.runtime.rows import Row, regroup
 from depthc.runtime.tasks.spans import Words, entities_of
 
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
@@ -82,7 +82,7 @@ class Quotes(Scoring):
         }
 
     def answers(self, rows: Sequence[Row], readings: Sequence[Any]) -> np.ndarray:
-        return objects(_bare(reading["answer"]) for reading in readings)
+        return objects(_bare(self.task.describe(own)["answer"]) for own in regroup(rows, readings))
 
     def label(self, example: Example) -> Any:
         texts = example.label["text"] if isinstance(example.label, Mapping) else example.label

@@ -9,11 +9,11 @@ from typing import Any, Iterator, Sequence, Tuple
 import numpy as np
 
 from depthc.errors import InputError
-from depthc.runtime.rows import Row
+from depthc.runtime.rows import Group, Row
 from depthc.runtime.tasks.base import Outputs, Task, softmax
 from depthc.runtime.text import Tokens
 
-_LONGEST_ANSWER = 30  # In tokens.
+_LONGEST_ANSWER, _WINDOW_OVERLAP = 30, 128  # In tokens.
 _OUTSIDE = "O"
 
 
@@ -44,7 +44,7 @@ class Tagger(Task):
     def encode(self, encoder: Any, inputs: Sequence[Any]) -> list[Row]:
         texts = [self.parts(given)[0] for given in inputs]
         rows: list[Row] = []
-        for given, text, (row, found) in zip(inputs, texts, encoder.locate(texts)):
+        for given, text, found in zip(inputs, texts, encoder.locate(texts)):
             if isinstance(given, str):
                 words = dict.fromkeys(word for word in found.word_ids if word is not None)
                 spans = [_trimmed(text, *found.word_to_chars(word)) for word in words]
@@ -52,7 +52,9 @@ class Tagger(Task):
                 ends = itertools.accumulate(len(word) + 1 for word in given)
                 spans = [(end - len(word) - 1, end - 1) for word, end in zip(given, ends)]
             places = [found.char_to_token(start) if start < end else None for start, end in spans]
-            rows.append(Located(row.ids, row.type_ids, row.truncated, text, spans, places))
+            rows.append(
+                Located(found.ids, found.type_ids, bool(found.overflowing), text, spans, places)
+            )
         return rows
 
     def read(self, outputs: Outputs, row: Located) -> dict[str, Any]:
@@ -93,16 +95,16 @@ class Answerer(Task):
         if any(isinstance(given, str) for given in inputs):
             raise InputError("Each row must be a question and its context: a pair of texts.")
         rows: list[Row] = []
-        for given, (row, found) in zip(inputs, encoder.locate(inputs)):
-            places = [place for place, side in enumerate(found.sequence_ids) if side == 1]
-            if not places:
-                raise InputError(f"The question {given[0][:60]!r} has an empty context.")
-            spans = found.offsets[places[0] : places[-1] + 1]
-            rows.append(Located(row.ids, row.type_ids, row.truncated, given[1], spans, places))
+        for (question, context), found in zip(inputs, encoder.locate(inputs, cut=False)):
+            if 1 not in found.sequence_ids:
+                raise InputError(f"The question {question[:60]!r} has an empty context.")
+            windows = list(_windows(found, context, encoder.settings.max_length or len(found)))
+            rows.append(Group(windows, windows[0].truncated) if len(windows) > 1 else windows[0])
         return rows
 
     def read(self, outputs: Outputs, row: Located) -> dict[str, Any]:
-        starts, ends = (softmax(outputs[f"{side}_logits"][row.places]) for side in ("start", "end"))
+        logits = [outputs[f"{side}_logits"][row.places] for side in ("start", "end")]
+        starts, ends = map(softmax, logits)
         padded = np.pad(ends, (0, _LONGEST_ANSWER - 1))
         chances = (
             starts[:, None] * padded[np.arange(len(ends))[:, None] + np.arange(_LONGEST_ANSWER)]
@@ -114,10 +116,29 @@ class Answerer(Task):
             "score": float(chances.max()),
             "start": start,
             "end": end,
+            "logit": float(logits[0][first] + logits[1][first + more]),
         }
 
     def describe(self, readings: Sequence[Any]) -> dict[str, Any]:
-        return readings[0]
+        """Logits compare across windows. Scores do not, as they sum to 1 in each."""
+        best = max(readings, key=lambda reading: reading["logit"])
+        return {name: item for name, item in best.items() if name != "logit"}
+
+
+def _windows(found: Any, context: str, limit: int) -> Iterator[Located]:
+    """The question with each stretch of the context. Past half of the room, it may be cut."""
+    ids, types, offsets, sides = found.ids, found.type_ids, found.offsets, found.sequence_ids
+    asked, told, fixed = ([n for n, s in enumerate(sides) if s == side] for side in (0, 1, None))
+    room = limit - len(fixed)
+    kept = asked[: max(room - len(told), room // 2)]
+    room -= len(kept)
+    overlap = min(_WINDOW_OVERLAP, room // 2)
+    for start in range(0, max(len(told) - overlap, 1), room - overlap):
+        own = told[start : start + room]
+        chosen = sorted(fixed + kept + own)
+        places = [place for place, n in enumerate(chosen) if sides[n] == 1]
+        tokens = [ids[n] for n in chosen], [types[n] for n in chosen], kept != asked
+        yield Located(*tokens, context, [offsets[n] for n in own], places)
 
 
 def _trimmed(text: str, start: int, end: int) -> tuple[int, int]:
