@@ -15,7 +15,7 @@ from depthc.sources import SourceModel
 
 # optimum-onnx needs an older transformers than depthc does, so it gets an environment of its own.
 OPTIMUM_ENVIRONMENT = Path.home() / ".cache" / "depthc" / "optimum-environment"
-OPTIMUM_PACKAGES = ["torch==2.13.0", "optimum-onnx[onnxruntime]==0.1.0"]
+OPTIMUM_PACKAGES = ["torch==2.13.0", "optimum-onnx[onnxruntime]==0.1.0", "pillow"]
 
 
 def _with_inputs(

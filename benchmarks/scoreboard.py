@@ -39,6 +39,7 @@ from depthc.runtime.rows import flatten
 from depthc.runtime.timer import time_in_turn
 
 HOME = Path.home() / ".cache" / "depthc" / "scoreboard"
+TASKS = (*CASES, "generation")  # The last is decoding.py's, and has only the step `time`.
 STEPS = ("fit", "score", "export", "time")
 SMALL_FLOPS, LARGE_FLOPS = 1.1e12, 1.2e12  # That the dense model does in each timing.
 MOST_SMALL_ROWS, MOST_LARGE_BATCHES = 400, 12
@@ -210,18 +211,20 @@ def quality_table(entries: list[Entry]) -> Iterator[str]:
 
 
 def speed_table(entries: list[Entry]) -> Iterator[str]:
-    """Milliseconds a batch. The gain is over the fastest of the peers."""
+    """Milliseconds a batch. Gains are over the best peer on ONNX Runtime, and the best of all."""
     peers = ["transformers.exporters", "Optimum", "OpenVINO"]
     ours = "ours, dense | plain ONNX Runtime | `fast(**inputs)`"
-    yield f"| task | batch | {' | '.join(peers)} | {ours} | gain |"
-    yield "|---" * (6 + len(peers)) + "|"
+    yield f"| task | batch | {' | '.join(peers)} | {ours} | gain, same engine | gain, any engine |"
+    yield "|---" * (7 + len(peers)) + "|"
     for entry in entries:
         for size, ms in entry.result("time")["loads"].items():
             cells = [
                 f"{ms[n]:,.2f}" if n in ms else "none" for n in (*peers, "dense", "plain", "call")
             ]
-            gain = min(ms[name] for name in peers if name in ms) / ms["plain"]
-            yield f"| {entry.name} | {size} | {' | '.join(cells)} | {gain:.2f}x |"
+            for among in (peers[:-1], peers):
+                best = min((ms[name] for name in among if name in ms), default=None)
+                cells.append(f"{best / ms['plain']:.2f}x" if best else "none")
+            yield f"| {entry.name} | {size} | {' | '.join(cells)} |"
 
 
 def interface_table(entries: list[Entry]) -> Iterator[str]:
@@ -237,18 +240,23 @@ def interface_table(entries: list[Entry]) -> Iterator[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path, metavar="DATA_DIR")
-    parser.add_argument("--tasks", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
     parser.add_argument("--steps", nargs="+", choices=STEPS, default=STEPS)
     parser.add_argument("--again", nargs="+", choices=STEPS, default=())
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
-    entries = functools.partial(map, lambda name: Entry(name, args.data, args.threads), args.tasks)
+    names = [name for name in args.tasks if name in CASES]
+    entries = functools.partial(map, lambda name: Entry(name, args.data, args.threads), names)
     for entry in entries():  # One at a time, so that each one's models are freed.
         for step in args.steps:
             entry.result(step, step in args.again)
     for step, table in (("score", quality_table), ("time", speed_table), ("time", interface_table)):
         if step in args.steps:
-            print(*table(list(entries())), sep="\n", end="\n\n")
+            print(*table(list(entries())), sep="\n", end="\n\n", flush=True)
+    if "generation" in args.tasks and "time" in args.steps:
+        script, text = Path(__file__).with_name("decoding.py"), args.data / "wikitext2/test.jsonl"
+        options = ["--parts", "speed", "--rounds", "3", "--threads", str(args.threads)]
+        subprocess.run([sys.executable, script, text, *options], check=True)
 
 
 if __name__ == "__main__":
