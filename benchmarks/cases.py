@@ -118,7 +118,7 @@ CASES = {
         "text-classification",
         _sentiment,
     ),
-    "images": Case("google/vit-base-patch16-224", "image-classification", _images, 16, tune=True),
+    "images": Case("google/vit-base-patch16-224", "image-classification", _images, 16),
     "tags": Case("dslim/bert-base-NER", "token-classification", _tags, tune=True),
     "embeddings": Case(
         "sentence-transformers/all-MiniLM-L12-v2", "feature-extraction", _pairs, tune=True

@@ -45,11 +45,8 @@ def divergence(
             return (classes + is_object * (boxes[0] - boxes[1]).abs().sum(2)).mean(1)
         case tasks.Segmenter():
             return _between(*(side.flatten(2).transpose(1, 2) for side in pairs[0])).mean(1)
-        case tasks.Classifier() if task.multi_label:
-            return _between_flags(*pairs[0])
         case tasks.Classifier():
-            # Every class's logit teaches, where probabilities would show only the first few.
-            return (pairs[0][0] - pairs[0][1]).var(1, correction=0)
+            return (_between_flags if task.multi_label else _between)(*pairs[0])
     return (pairs[0][0] - pairs[0][1]).square().sum(1)
 
 
