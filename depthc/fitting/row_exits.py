@@ -98,8 +98,9 @@ class _Families:
         if not skips.rules:
             return candidates
         runs = np.vstack([np.ones_like(skips.runs[0]), skips.runs])[-len(exits) - 1 :]
-        # An exit learns nothing from a block that most rows skip, so it is never taken.
+        # After a block that most rows skip, an exit knows no more than the one before, if any.
         usable = runs[:-1].mean(axis=1, keepdims=True) > 0.5
+        usable[0] = True
         after = replace(evidence, risks=np.where(usable, evidence.risks, 1e6))
         return candidates + self._candidates(Family(skips.rules, exits), after, runs, skips.risk)
 
