@@ -211,7 +211,10 @@ def quality_table(entries: list[Entry]) -> Iterator[str]:
 
 
 def speed_table(entries: list[Entry]) -> Iterator[str]:
-    """Milliseconds a batch. Gains are over the best peer on ONNX Runtime, and the best of all."""
+    """Milliseconds a batch. Gains are over the best peer on ONNX Runtime, and the best of all.
+
+    They are the call's: the plain run follows it on one session, so it finds the caches warm.
+    """
     peers = ["transformers.exporters", "Optimum", "OpenVINO"]
     ours = "ours, dense | plain ONNX Runtime | `fast(**inputs)`"
     yield f"| task | batch | {' | '.join(peers)} | {ours} | gain, same engine | gain, any engine |"
@@ -223,7 +226,7 @@ def speed_table(entries: list[Entry]) -> Iterator[str]:
             ]
             for among in (peers[:-1], peers):
                 best = min((ms[name] for name in among if name in ms), default=None)
-                cells.append(f"{best / ms['plain']:.2f}x" if best else "none")
+                cells.append(f"{best / ms['call']:.2f}x" if best else "none")
             yield f"| {entry.name} | {size} | {' | '.join(cells)} |"
 
 

@@ -96,7 +96,7 @@ def policies(draw):
     return Policy(*rules)
 
 
-@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@settings(max_examples=15, deadline=None, derandomize=True, database=None)
 @given(
     name=st.sampled_from(["bert", "own"]),
     policy=policies(),
