@@ -37,6 +37,7 @@ def test_a_chain_of_every_block_is_the_model(unseen):
     )
 
 
+@pytest.mark.slow
 def test_budget_saves_blocks_on_the_bundled_reviews(unseen, any_speed):
     inputs, expected = unseen
     trace = depthc.compile(NAME, depthc.Budget(EXAMPLES / "reviews.jsonl")).trace(**inputs)

@@ -11,6 +11,7 @@ def findings(folder):
     return json.loads((folder / "report.json").read_bytes())["budget"]
 
 
+@pytest.mark.slow
 def test_one_tuned_fit_serves_other_points_and_promises(
     depthc, model_folder, tmp_path, any_speed, monkeypatch
 ):

@@ -30,7 +30,9 @@ def mean_depth(trace):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"precision": "int8"}, {"target": "torch"}], ids=["fp32", "int8", "torch"]
+    "options",
+    [{}, {"precision": "int8"}, pytest.param({"target": "torch"}, marks=pytest.mark.slow)],
+    ids=["fp32", "int8", "torch"],
 )
 def test_without_labels_it_saves_blocks_and_keeps_the_promise(options, tmp_path):
     before = copy.deepcopy(sentiment.model().state_dict())

@@ -76,6 +76,7 @@ def test_another_promise_and_precision_need_no_new_fit(tuned, monkeypatch):
         compile_budget(Budget(TEXTS, curve=tuned.folder))
 
 
+@pytest.mark.slow
 def test_an_interrupted_fit_goes_on_to_the_same_curve(tuned, tmp_path, monkeypatch):
     forward, steps = Learner.forward, []
 
@@ -119,6 +120,7 @@ def never_safe(self, heads, allowance):
     return self._candidates(depthc.policies.curve.Family([], exits), evidence, risk=1)
 
 
+@pytest.mark.slow
 def test_regression_on_pairs(tmp_path):
     pairs = [(text, "the plot") for text in sentiment.texts(1300, seed=1)]
     options = {"min_agreement": 0.9, "tune": True, "checkpoints": Checkpoints(tmp_path)}

@@ -153,6 +153,7 @@ def test_a_stopped_search_resumes_to_the_same_result(scope, rows, tmp_path, monk
     assert resumed.report["resumed"] and figures(resumed.report) == figures(whole.report)
 
 
+@pytest.mark.slow
 def test_two_processes_give_what_one_does(model_folder, rows, write, tmp_path):
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu"]
     launch += ["--num_processes=2", "--main_process_port=0", "-m", "depthc", "search", model_folder]

@@ -61,6 +61,7 @@ def test_the_seed_decides_the_result_and_leaves_the_callers_generator_alone(alon
     assert not list(tmp_path.glob("cache/**/*.safetensors"))
 
 
+@pytest.mark.slow
 def test_two_processes_give_what_one_does(alone, model_folder, tmp_path):
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu"]
     launch += ["--num_processes=2", "--main_process_port=0"]
