@@ -96,7 +96,7 @@ class Target:
         return (self.shapes or Shapes()).limit(captured) if self.is_staged else captured
 
     def plan(self, program: Program) -> list[Step]:
-        return plan_of(program, packed=self.name == "onnxruntime" and packs(program))
+        return plan_of(program, self.name == "onnxruntime" and packs(program), self.is_staged)
 
     def build(self, program: Program) -> Build:
         scratch = Scratch()

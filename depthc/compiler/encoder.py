@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from depthc.compiler import ops
-from depthc.compiler.opening import OpenBlock
+from depthc.compiler.opening import OpenBlock, Takers
 from depthc.compiler.piece import MASK
 from depthc.compiler.state import State
 from depthc.compiler.tokens import ByToken, Layout
@@ -55,14 +55,22 @@ class TokenBlock(OpenBlock):
         if len(state.rows) == 0:
             return state
         owners, columns = state.layout.real.nonzero()[state.rows].unbind(1)
-        live, among = owners.unique(return_inverse=True)
+        live, among, counts = owners.unique(return_inverse=True, return_counts=True)
         sequences = replace(state.sequences, hidden=state.grid()[live], rows=live)
+        filled = torch.arange(int(counts.max()), device=live.device) < counts.unsqueeze(1)
 
         def spread(own: Tensor) -> Tensor:
             blank = own.new_zeros(*sequences.hidden.shape[:2], own.shape[2])
             return blank.index_put((among, columns), own.squeeze(1))
 
-        hidden = self.on(sequences.read, lambda grid: grid[among, columns].unsqueeze(1), spread)
+        slots = Layout(filled, filled.shape[1])
+        takers = Takers(
+            slots.spread(columns),
+            spread,
+            to_slots=lambda own: slots.spread(own.squeeze(1)),
+            from_slots=lambda found: found[filled].unsqueeze(1),
+        )
+        hidden = self.on(sequences.read, takers)
         return replace(state, hidden=hidden.to(state.hidden.dtype))
 
 

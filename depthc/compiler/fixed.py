@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
@@ -16,14 +16,21 @@ from torch import Tensor, fx, nn
 from depthc.compiler import ops
 from depthc.compiler.cutting import cut
 from depthc.compiler.graphs import dims, example_shape, results, value
-from depthc.compiler.opening import OpenBlock
+from depthc.compiler.opening import OpenBlock, Takers, tokens_at
 from depthc.compiler.piece import HIDDEN, MASK, Piece
 from depthc.compiler.state import State
+from depthc.compiler.tokenwise import FILLED
 from depthc.compiler.tracing import memory_of, trace
 from depthc.errors import PolicyError, summary_of
 
 WHOLE = 1000  # Shares are in thousandths, so that no backend rounds a count another way.
 _TRACED_LENGTH = 211  # The least share of it is above one, a size that export would fix.
+
+
+class Routed(NamedTuple):
+    hidden: Tensor
+    depths: Tensor  # How many of the span's blocks each token took.
+    filled: list[Tensor]  # For each shorter stream on the way, which of its slots hold a token.
 
 
 class FixedRouting(ops.Op):
@@ -41,8 +48,7 @@ class FixedRouting(ops.Op):
     def blocks(self) -> list[int]:
         return self.indices
 
-    def route(self, given: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """The stream after the span, and how many of its blocks each token took."""
+    def route(self, given: Mapping[str, Tensor]) -> Routed:
         raise NotImplementedError
 
     def given(self, state: State) -> dict[str, Tensor]:
@@ -51,7 +57,7 @@ class FixedRouting(ops.Op):
     def forward(self, state: State) -> State:
         if len(state.rows) == 0:
             return state
-        return replace(state, hidden=self.route(self.given(state))[0])
+        return replace(state, hidden=self.route(self.given(state)).hidden)
 
     @cached_property
     def piece(self) -> Piece:
@@ -65,7 +71,12 @@ class FixedRouting(ops.Op):
         own = {memory_of(weight): weight for weight in self.parameters()}
         weights = {path: own.get(memory_of(w), w) for path, w in traced.weights.items()}
         names = dict(zip(traced.inputs, flat.shapes, strict=True))
-        return cut(replace(traced, weights=weights), names, results(traced.graph))
+        graph = cut(replace(traced, weights=weights), names, results(traced.graph)).graph
+        hidden, *filled = results(graph)
+        for mask in filled:
+            mask.meta[FILLED] = True
+        graph.output_node().args = ((hidden,),)
+        return Piece(weights, graph)
 
 
 class _Flat(nn.Module):
@@ -91,12 +102,13 @@ class _Flat(nn.Module):
         shapes = self.shapes.values()
         return [[a for a, size in enumerate(s) if not isinstance(size, int)] for s in shapes]
 
-    def forward(self, *tensors: Tensor) -> tuple[Tensor]:
+    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         given, known = dict(zip(self.shapes, tensors, strict=True)), dict[Any, Any]()
         for name, shape in self.shapes.items():
             for formula, size in zip(shape, given[name].shape, strict=True):
                 torch._check(known.setdefault(formula, size) == size)
-        return self.op.route(given)[:1]
+        routed = self.op.route(given)
+        return routed.hidden, *routed.filled
 
 
 class TopTokens(FixedRouting):
@@ -120,38 +132,37 @@ class TopTokens(FixedRouting):
     def blocks(self) -> list[int]:
         return self.indices * len(self.shares)
 
-    def route(self, given: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        hidden, going = given[HIDDEN], given[MASK]
-        count, depths = going.sum(1, keepdim=True), going * 0
+    def route(self, given: Mapping[str, Tensor]) -> Routed:
+        now, going = dict(given), given[MASK]
+        count, depths, filled = going.sum(1, keepdim=True), going * 0, []
+        block: Any
         for share in self.shares:
             if share == WHOLE:
-                for block in self.span.children():
-                    hidden = block.on({**given, HIDDEN: hidden}.__getitem__, _same, _same)  # type: ignore[operator]
+                for block in self.span:
+                    now[HIDDEN] = block.on(now.__getitem__)
             else:
-                hidden, going = self._turn({**given, HIDDEN: hidden}, going, share, count)
+                # Every row has as many slots as one with no padding needs.
+                slots = torch.arange(share_of(going.shape[1], share), device=going.device)
+                filled.append(slots * WHOLE < share * count)
+                going = self._turn(now, going, slots.shape[0], share * count)
             depths = depths + going * len(self.indices)
-        return hidden, depths
+        return Routed(now[HIDDEN], depths, filled)
 
-    def _turn(
-        self, given: dict[str, Tensor], going: Tensor, share: int, count: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Every row has as many slots as one with no padding needs."""
-        tokens = given[HIDDEN].flatten(0, 1).unsqueeze(1)
+    def _turn(self, now: dict[str, Tensor], going: Tensor, slots: Any, quota: Tensor) -> Tensor:
+        """Updates the stream, and gives the tokens that took the turn."""
+        tokens = now[HIDDEN].flatten(0, 1).unsqueeze(1)
         scores = self.gate(tokens, going.new_ones(tokens.shape[:2]))[0].reshape(going.shape)
-        ranks, slots = ranks_of(outranked_by(scores, going), going), share_of(going.shape[1], share)
-        picked, going = places_of(ranks, slots), ranks * WHOLE < share * count
-
-        def spread(own: Tensor) -> Tensor:
-            return tokens_at(own, ranks * going)
-
-        for block in self.span.children():
-            old = given[HIDDEN]
-            new = spread(block.on(given.__getitem__, lambda x: tokens_at(x, picked), spread))  # type: ignore[operator]
+        ranks = ranks_of(outranked_by(scores, going), going)
+        going = ranks * WHOLE < quota
+        takers = Takers(places_of(ranks, slots), lambda own: tokens_at(own, ranks * going))
+        block: Any
+        for block in self.span:
+            old, new = now[HIDDEN], takers.spread(block.on(now.__getitem__, takers))
             if torch.is_grad_enabled():  # This adds nothing, and tells the gate what a block gave.
                 soft = scores.sigmoid().unsqueeze(2)
                 new = new + (soft - soft.detach()) * (new - old)
-            given[HIDDEN] = torch.where(going.unsqueeze(2), new, old)
-        return given[HIDDEN], going
+            now[HIDDEN] = torch.where(going.unsqueeze(2), new, old)
+        return going
 
 
 def share_of(count: Any, share: int) -> Any:
@@ -183,14 +194,3 @@ def places_of(ranks: Tensor, slots: Any) -> Tensor:
 def in_slots(numbers: Tensor, slots: Any) -> Tensor:
     """[rows, slots, tokens]: 1 where the token has the slot's number."""
     return (numbers.unsqueeze(1) == torch.arange(slots, device=numbers.device).unsqueeze(1)).float()
-
-
-def tokens_at(grid: Tensor, places: Tensor) -> Tensor:
-    """[rows, places, width]. One flat gather moves whole tokens, where `gather` moves numbers."""
-    starts = torch.arange(grid.shape[0], device=grid.device).unsqueeze(1) * grid.shape[1]
-    picked = grid.flatten(0, 1).index_select(0, (places + starts).flatten())
-    return picked.reshape(*places.shape, grid.shape[2])
-
-
-def _same(grid: Tensor) -> Tensor:
-    return grid

@@ -15,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from depthc.compiler import ops
 from depthc.compiler.decoder import CachedBlock
-from depthc.compiler.fixed import FixedRouting
+from depthc.compiler.fixed import WHOLE, FixedRouting
 from depthc.compiler.graphs import (
     EXPERT_PRODUCTS,
     constant_nodes,
@@ -25,6 +25,7 @@ from depthc.compiler.graphs import (
     expression,
     is_tensor,
     op_name,
+    results,
     symbols,
     value,
 )
@@ -37,8 +38,9 @@ _PRODUCTS = {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum"}
 _PRODUCTS |= {"conv1d", "conv2d", "conv3d", "convolution", "scaled_dot_product_attention"}
 _PRODUCTS |= set(EXPERT_PRODUCTS)
 
-# A count is at most quadratic in the length, so three lengths determine it.
-_LENGTHS = (16, 32, 48)
+# A count is at most quadratic in the length, so three lengths determine it. At these, no share
+# of a row's tokens is rounded.
+_LENGTHS = (WHOLE, 2 * WHOLE, 3 * WHOLE)
 
 
 def unpriced_plan(program: Program) -> list[Step]:
@@ -51,8 +53,11 @@ def _kind(op: ops.Op) -> str:
     return "block" if isinstance(op, ops.Block) else type(op).__name__.lower()
 
 
-def plan_of(program: Program, packed: bool) -> list[Step]:
-    """The program's steps with their costs. `packed` says that padding skips tokenwise work."""
+def plan_of(program: Program, packed: bool, staged: bool = False) -> list[Step]:
+    """The program's steps with their costs. `packed` says that padding skips tokenwise work.
+
+    In a stage, attention has a query for every place of the grid.
+    """
     program = program.with_body([op for op in program.body if not isinstance(op, ops.ReadPath)])
     if program.origin.generates:
         return _token_plan(program)
@@ -65,7 +70,7 @@ def plan_of(program: Program, packed: bool) -> list[Step]:
         if isinstance(op, FixedRouting):
             return Step(kind, op.blocks, cost(op.piece), Cost(), op.part)
         if program.routes_tokens:
-            return _grid_step(program, op, cost)
+            return _grid_step(program, op, cost, staged)
         if isinstance(op, ops.SpanControl):
             span = sum((cost(block.piece) for block in op.body), Cost())
             return Step(kind, op.blocks, span, cost(op.gate), op.part, cap=op.cap)
@@ -76,7 +81,7 @@ def plan_of(program: Program, packed: bool) -> list[Step]:
     return [Step("embed", [], first, Cost()), *map(step, [*program.body, program.head])]
 
 
-def _grid_step(program: Program, op: ops.Op, cost: Callable[[Piece], Cost]) -> Step:
+def _grid_step(program: Program, op: ops.Op, cost: Callable[[Piece], Cost], staged: bool) -> Step:
     """Where tokens take their own routes: what a row pays, and what each of its tokens does."""
 
     def by_token(*pieces: Piece | None) -> int:
@@ -88,15 +93,17 @@ def _grid_step(program: Program, op: ops.Op, cost: Callable[[Piece], Cost]) -> S
             return Step("head", [], Cost(), Cost(), token_cost=by_token(op.piece))
         return Step("head", [], cost(op.piece), Cost())
     blocks: list[Any] = [op] if isinstance(op, ops.Block) else getattr(op, "body", [])
+    few = {block: block.few.keys for block in blocks if block.few and not staged}
     return Step(
         _kind(op),
         op.blocks,
-        sum((cost(block.mix) for block in blocks), Cost()),
+        sum((cost(few.get(block, block.mix)) for block in blocks), Cost()),
         Cost(),
         op.part,
         cap=getattr(op, "cap", 1),
         token_cost=sum(by_token(block.query, block.piece) for block in blocks),
         token_gate_cost=by_token(getattr(op, "gate", None), getattr(op, "head", None)),
+        token_pair_cost=sum(4 * dims(results(few[b].graph)[0])[2] for b in blocks if b in few),
     )
 
 

@@ -13,14 +13,15 @@ from depthc.compiler import ops
 from depthc.compiler.fixed import (
     WHOLE,
     FixedRouting,
+    Routed,
     in_slots,
     outranked_by,
     places_of,
     ranks_of,
     share_of,
-    tokens_at,
 )
 from depthc.compiler.graphs import dims
+from depthc.compiler.opening import tokens_at
 from depthc.compiler.piece import HIDDEN, MASK
 from depthc.compiler.weighing import SIZES, WeighedBlock
 
@@ -51,11 +52,11 @@ class Merge(FixedRouting):
         whole.shares = [WHOLE] * len(self.shares)
         return whole
 
-    def route(self, given: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    def route(self, given: Mapping[str, Tensor]) -> Routed:
         real = given[MASK]
         now, others = {**given, SIZES: real.float()}, real.sum(1, keepdim=True) - 1
         groups = origins = places = real * 0 + torch.arange(real.shape[1], device=real.device)
-        depths, before = real * 0, WHOLE
+        depths, before, filled = real * 0, WHOLE, []
         block: Any
         for block, share in zip(self.span, self.shares, strict=True):
             now[HIDDEN], weights = block.attend(now)
@@ -64,10 +65,11 @@ class Merge(FixedRouting):
                 ranks, hosts = _choose(now, weights, share * others)
                 picked = places_of(ranks, slots)
                 now = self.sides_at(now, picked) | _merged(now, in_slots(hosts, slots))
+                filled.append(now[SIZES] > 0)
                 groups, origins = hosts.gather(1, groups), origins.gather(1, picked)
             now[HIDDEN], before = block.finish(now), share
             depths = depths + real * (origins.gather(1, groups) == places)
-        return tokens_at(now[HIDDEN], groups), depths
+        return Routed(tokens_at(now[HIDDEN], groups), depths, filled)
 
     def sides_at(self, given: Mapping[str, Tensor], picked: Tensor) -> dict[str, Tensor]:
         """A group has the masks and the position of the token that leads it."""

@@ -13,6 +13,8 @@ from torch import fx
 from depthc.compiler.graphs import Dims, arguments, descendants, dims, is_tensor, op_name
 from depthc.compiler.piece import HIDDEN, Piece
 
+FILLED = "filled"  # Marks the mask of a stream that is shorter than its piece's own.
+
 _POINTWISE_WITHOUT_TAG = {"gelu", "silu", "mish", "to", "_to_copy", "type_as"}
 _ALONG_ONE_AXIS = {"cat", "chunk", "glu", "slice", "softmax", "split", "split_with_sizes"}
 _REDUCTIONS = {"mean", "sum", "var", "linalg_vector_norm"}
@@ -42,8 +44,17 @@ def packable_nodes(graph: fx.Graph, hidden: fx.Node) -> set[fx.Node]:
     The stream's padding is known to be ignored. But `hidden * mask` makes zeros there, on which a
     later sum does rely, so work that reads a side input, and what follows from it, is left out.
     """
-    stream = dims(hidden)
-    tokenwise, from_stream = tokenwise_nodes(graph, stream), descendants(graph, [hidden])
+    from_stream = descendants(graph, [hidden])
+    streams = [dims(hidden), *((*dims(mask), None) for mask in filled_masks(graph))]
+    return {node for stream in streams for node in _packable(graph, stream, from_stream)}
+
+
+def filled_masks(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.nodes if node.meta.get(FILLED)]
+
+
+def _packable(graph: fx.Graph, stream: Dims, from_stream: set[fx.Node]) -> set[fx.Node]:
+    tokenwise = tokenwise_nodes(graph, stream)
     masked = {n for n in graph.nodes if holds_tokens(n, stream) and n not in from_stream}
     for node in graph.nodes:
         if node in tokenwise and not masked.isdisjoint(node.all_input_nodes):

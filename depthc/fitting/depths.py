@@ -42,7 +42,7 @@ def _depths(program: Program, inputs: Any) -> np.ndarray:
     state, plan, spared = program.embed(inputs), unpriced_plan(program), np.zeros(1, int)
     for op in program.body:
         if isinstance(op, FixedRouting) and len(state.rows):
-            own = len(op.blocks) - op.route(op.given(state))[1][0].numpy()
+            own = len(op.blocks) - op.route(op.given(state)).depths[0].numpy()
             spared = own + spared if len(spared) in (1, len(own)) else spared
         state = op(state)
     route = torch.stack(state.route, 1).numpy() if state.route else None

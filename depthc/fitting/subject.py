@@ -132,4 +132,5 @@ class Subject:
 def step_flops(plan: Sequence[Step], rows: Sequence[Row]) -> np.ndarray:
     """The FLOPs of one turn of each step, on a row of average length."""
     length = np.mean([row.length for row in rows])
-    return np.array([step.cost.at(length, length) + step.token_cost * length for step in plan])
+    by_token = [step.token_cost + step.token_pair_cost * length for step in plan]
+    return np.array([step.cost.at(length, length) for step in plan]) + np.array(by_token) * length

@@ -14,7 +14,7 @@ from depthc.runtime.plan import Step
 from depthc.runtime.signature import Signature
 from depthc.runtime.typed import from_json
 
-FORMAT = 5
+FORMAT = 6
 
 MANIFEST_FILE = "manifest.json"
 MODEL_FILE = "model.onnx"

@@ -42,6 +42,7 @@ class Step:
     # Where a model without a cache routes its tokens: what each pays for a turn and a decision.
     token_cost: int = 0
     token_gate_cost: int = 0
+    token_pair_cost: int = 0  # For each position that it attends to.
 
 
 def route_width(plan: Sequence[Step]) -> int:
@@ -68,7 +69,8 @@ def follow_grid(
     for step in plan:
         turns = next(columns) if step.op in _SPAN_CONTROLS else running
         decisions = turns if step.op == "loop" else running
-        flops += turns * step.token_cost + decisions * step.token_gate_cost
+        flops += turns * (step.token_cost + step.token_pair_cost * route.shape[1])
+        flops += decisions * step.token_gate_cost
         depths += turns * len(step.blocks) * (step.part != ATTENTION)
         if step.op in _SPAN_CONTROLS:
             by_row.append(turns.max(1))

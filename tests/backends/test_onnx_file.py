@@ -9,8 +9,9 @@ import onnx
 import onnxruntime
 import pytest
 
-from depthc import Chain, Exit, Loop, Policy, Skip
+from depthc import Chain, Exit, Loop, Merge, Policy, Skip
 from depthc.backends.onnx.lower import lower, write_model
+from depthc.backends.torch import TorchEngine
 from depthc.passes.pipeline import apply_policy
 from tests import models
 from tests.models import CLASSES, Hash, LongerThan
@@ -49,6 +50,29 @@ def test_a_skipped_blocks_kernels_do_not_run(tmp_path, precision):
     assert tokens_multiplied(mixed[1]) == {9}
     assert tokens_multiplied(mixed[3]) == {3 + 9 + 4, 3}  # Then one token a row.
     assert {"Attention", "BiasGelu", "LayerNormalization"} <= {op for op, _ in mixed[1]}
+
+
+def test_routing_of_a_fixed_size_multiplies_no_padding_and_no_filler(tmp_path):
+    write_model(program(Skip(0, Hash(), keep=0.5), Merge("1-2", [0.5, 0.25])), tmp_path, "fp32")
+    kernels = profile(tmp_path, [13, 5, 9])
+    weighted = {
+        block: [(op, shape) for op, shape in own if shape[:1] == [1]]
+        for block, own in kernels.items()
+    }
+    assert tokens_multiplied(weighted[0]) == {13 + 5 + 9, 7 + 3 + 5}
+    assert tokens_multiplied(weighted[1]) == {13 + 5 + 9, 7 + 3 + 5, 4 + 2 + 3}
+    assert [shape[:2] for op, shape in kernels[0] if op == "Attention"] == [[3, 7]]
+
+
+@pytest.mark.parametrize("lengths", [[13], [13, 5, 9]])
+def test_a_token_that_passes_by_has_no_query(tmp_path, lengths):
+    routed = program(Skip(1, Hash(), per_token=True))
+    write_model(routed, tmp_path, "fp32")
+    takers = TorchEngine(routed).run(models.feed("bert", lengths))["depthc_route"].sum((1, 2))
+    assert 0 < takers.min() <= takers.max() < max(lengths)
+    kernels = profile(tmp_path, lengths)[1]
+    assert tokens_multiplied(kernels) == {sum(lengths), takers.sum()}
+    assert [shape[1] for op, shape in kernels if op == "Attention"] == [takers.max()]
 
 
 class SureOfShortRows(LongerThan):

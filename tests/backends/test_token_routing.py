@@ -120,7 +120,7 @@ def test_tokens_that_pass_by_are_unchanged_and_stay_visible():
     start = captured.embed(inputs)
     everyone = captured.body[0](start).hidden
     (top,) = apply_policy(captured, Policy(Chain([0]), Skip(0, Hash(), keep=0.5))).body
-    hidden, depths = top.route(top.given(start))
+    hidden, depths, _ = top.route(top.given(start))
     assert depths.sum(1).tolist() == [5, 3]
     expected = torch.where(depths.bool()[..., None], everyone, start.hidden)
     torch.testing.assert_close(hidden, expected, atol=1e-5, rtol=0)

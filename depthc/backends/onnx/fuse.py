@@ -17,7 +17,6 @@ from torch import fx
 from depthc.backends.linears import collapse_linears
 from depthc.backends.onnx import kernels
 from depthc.backends.onnx.pack import LAYOUT, pack, packed_attention, unpack
-from depthc.backends.onnx.patterns import after_join, before_split, operands
 from depthc.compiler.graphs import (
     EXPERT_PRODUCTS,
     arguments,
@@ -29,6 +28,7 @@ from depthc.compiler.graphs import (
     placeholders,
     replace_node,
 )
+from depthc.compiler.patterns import after_join, before_split, operands
 
 
 def fuse(graph: fx.Graph, fusions: Fusions) -> None:
@@ -92,8 +92,9 @@ def _fuse_attention(graph: fx.Graph, node: fx.Node) -> None:
         mask = graph.call_function(kernels.full_mask, (mask, *tensors[:2]))
     reader, *other_readers = node.users
     if reader.target is pack and not other_readers and all(o.target is unpack for o in tensors):
-        layout = [source for source in placeholders(graph) if source.target in LAYOUT]
-        args = (*layout, *(tensor.args[0] for tensor in tensors), mask)
+        one_row = next(source for source in placeholders(graph) if source.target == LAYOUT[2])
+        packed, slots = zip(*(tensor.args for tensor in tensors), strict=True)
+        args = (one_row, reader.args[1], slots, packed, mask)
         replace_node(reader, graph.call_function(packed_attention, args, attributes))
     else:
         replace_node(node, graph.call_function(kernels.attention, (*tensors, mask), attributes))

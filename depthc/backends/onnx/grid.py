@@ -13,10 +13,12 @@ import numpy as np
 import onnx_ir as ir
 
 from depthc.backends.onnx.control import Stream
-from depthc.backends.onnx.pack import unpack
-from depthc.backends.onnx.rows import Rows, any_of, places_of, put_rows
+from depthc.backends.onnx.kernels import attention
+from depthc.backends.onnx.pack import layout_of, places_of, spread_attention, unpack
+from depthc.backends.onnx.rows import Rows, any_of, put_rows
 from depthc.backends.onnx.scope import Scope
 from depthc.compiler import ops
+from depthc.compiler.opening import FewQueries
 from depthc.compiler.piece import HIDDEN, MASK, QUERIES, Piece
 
 _INT64 = ir.DataType.INT64
@@ -140,25 +142,51 @@ class _Visit:
             self.all, self.rows = choice.take(self.all), Rows(self.rows.batch, scope, choice.ids)
             flags = op("Gather", chosen, choice.stream_places)
             self.places, self.flags = places_of(scope, flags), op("Unsqueeze", flags, [1])
-            # A token that passes by borrows a neighbour's query. What that attends to is dropped.
             self.nearest = op("Sub", op("CumSum", op("Cast", flags, to=_INT64), 0), 1)
         self.own = self._taken(self.all)
 
     def through(self, block: Any) -> None:
+        label = f"block{block.index}"
+
         def call(piece: Piece, read: Callable[[str], ir.Value], tokenwise: bool) -> Values:
-            label = f"block{block.index}"
             return self.pieces.call(
                 self.scope, piece, read, label, is_block=True, tokenwise=tokenwise
             )
 
-        given = {HIDDEN: self.all}
-        if block.query is not None:
-            given[QUERIES] = self._spread(*call(block.query, lambda _: self.own, True))
-        _, *mixed = call(block.mix, lambda name: given.get(name) or self.rows.read(name), False)
-        inputs = zip(block.piece.input_names, [self.own, *map(self._taken, mixed)], strict=True)
+        queries = block.query and call(block.query, lambda _: self.own, True)[0]
+        if block.few and self.places is not None:
+            keys = call(block.few.keys, lambda _: self.all, True)
+            mixed = [self._attend(self.scope.labelled(label), block.few, [queries, *keys])]
+        else:  # A token that passes by borrows a neighbour's query, and its result is dropped.
+            given = {HIDDEN: self.all, QUERIES: queries and self._spread(queries)}
+            _, *found = call(block.mix, lambda name: given.get(name) or self.rows.read(name), False)
+            mixed = list(map(self._taken, found))
+        inputs = zip(block.piece.input_names, [self.own, *mixed], strict=True)
         (self.own,) = call(block.piece, dict(inputs).__getitem__, True)
         new = self._spread(self.own)
         self.all = new if self.places is None else self.scope.op("Where", self.flags, new, self.all)
+
+    def _attend(self, outer: Scope, few: FewQueries, operands: Values) -> ir.Value:
+        rows, mask = self.rows, self.rows.read(few.mask) if few.mask else None
+        attributes: dict[str, Any] = {"q_num_heads": few.heads, "kv_num_heads": few.heads}
+        attributes |= {} if few.scale is None else {"scale": float(few.scale)}
+
+        def one_row(scope: Scope) -> Values:
+            own = mask and scope.op("Gather", mask, self.places, axis=2)
+            return [attention(scope, *operands, own, **attributes)]
+
+        def several(scope: Scope) -> Values:
+            op = scope.op
+            taking = op("Gather", op("Squeeze", self.flags, [1]), rows.slots)
+            counts = op("ReduceSum", op("Cast", op("And", taking, rows.read(MASK)), to=_INT64), [1])
+            filled = op("Less", op("Range", 0, op("ReduceMax", counts, keepdims=0), 1), counts)
+            tokens, slots = layout_of(scope, filled)
+            in_grid = op("Gather", op("Gather", rows.tokens, self.places), slots)
+            own = mask and op("Unsqueeze", op("Gather", op("Flatten", mask, axis=3), in_grid), [1])
+            layouts = slots, rows.slots, rows.slots
+            return [spread_attention(scope, tokens, layouts, operands, own, **attributes)]
+
+        return outer.if_(rows.one_full_row, one_row, several)[0]
 
     def _taken(self, packed: ir.Value) -> ir.Value:
         return (

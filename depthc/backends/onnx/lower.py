@@ -32,7 +32,6 @@ from depthc.backends.onnx.scope import CONTRIB, IR_VERSION, OPSET, Scope
 from depthc.compiler import ops
 from depthc.compiler.fixed import FixedRouting
 from depthc.compiler.graphs import dims, results, value
-from depthc.compiler.merging import Merge
 from depthc.compiler.piece import MASK, VISITS
 from depthc.compiler.program import Program
 from depthc.runtime.manifest import MODEL_FILE, WEIGHTS_FILE
@@ -45,9 +44,8 @@ def packs(program: Program) -> bool:
         return True
     padding = program.signature.padding
     length_varies = program.signature.length_input is not None
-    # A language model's stream never has padding, and these ops lay theirs out anew.
+    # A language model's stream never has padding, and a bridge lays its own out anew.
     as_given = not (program.origin.generates or program.bridges)
-    as_given &= not any(isinstance(op, Merge) for op in program.body)
     return padding is not None and padding.ignored and length_varies and as_given
 
 

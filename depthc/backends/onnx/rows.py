@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 import onnx_ir as ir
 
-from depthc.backends.onnx.pack import LAYOUT
+from depthc.backends.onnx.pack import LAYOUT, layout_of, places_of, with_first
 from depthc.backends.onnx.scope import Scope
 from depthc.compiler.piece import MASK
 
@@ -32,10 +32,7 @@ class Batch:
         return Batch({**self.sides, _KEPT: kept}, {**self.row_axes, _KEPT: 0})
 
     def with_packing(self, scope: Scope) -> Batch:
-        # Position 0 is kept even as padding: heads read it, and it gives every row a token.
-        length = scope.op("Squeeze", scope.op("Shape", self.sides[MASK], start=1))
-        first = scope.op("Equal", scope.op("Range", 0, length, 1), 0)
-        return self.keeping(scope.op("Or", self.sides[MASK], first))
+        return self.keeping(with_first(scope, self.sides[MASK]))
 
 
 class Rows:
@@ -65,15 +62,13 @@ class Rows:
         """The number of rows, shaped [1]."""
         return self.scope.op("Shape", self._ids or self.batch.sides[MASK], end=1)
 
-    @cached_property
+    @property
     def tokens(self) -> ir.Value:
-        return places_of(self.scope, self._flat_kept)
+        return self._layout[0]
 
-    @cached_property
+    @property
     def slots(self) -> ir.Value:
-        op = self.scope.op
-        so_far = op("CumSum", op("Cast", self._flat_kept, to=ir.DataType.INT64), 0)
-        return op("Reshape", op("Sub", so_far, 1), op("Shape", self.read(_KEPT)))
+        return self._layout[1]
 
     @cached_property
     def one_full_row(self) -> ir.Value:
@@ -83,8 +78,8 @@ class Rows:
         return op("ReduceMin", op("Equal", op("Shape", self.read(_KEPT)), packed_shape), keepdims=0)
 
     @cached_property
-    def _flat_kept(self) -> ir.Value:
-        return self.scope.op("Reshape", self.read(_KEPT), [-1])
+    def _layout(self) -> tuple[ir.Value, ir.Value]:
+        return layout_of(self.scope, self.read(_KEPT))
 
     def choose(self, scope: Scope, chosen: ir.Value) -> Choice:
         """The rows for which `chosen`, one bool a row, holds."""
@@ -131,10 +126,6 @@ class Choice:
 
 def any_of(scope: Scope, flags: ir.Value) -> ir.Value:
     return scope.op("ReduceMax", flags, keepdims=0)
-
-
-def places_of(scope: Scope, flags: ir.Value) -> ir.Value:
-    return scope.op("Squeeze", scope.op("NonZero", flags), [0])
 
 
 def put_rows(scope: Scope, whole: ir.Value, places: ir.Value, part: ir.Value) -> ir.Value:

@@ -11,7 +11,7 @@ from functools import cache, cached_property
 import numpy as np
 import onnx_ir as ir
 
-from depthc.backends.onnx.rows import places_of
+from depthc.backends.onnx.pack import places_of
 from depthc.backends.onnx.scope import Scope
 
 _INT32, _INT64, _BOOL = ir.DataType.INT32, ir.DataType.INT64, ir.DataType.BOOL

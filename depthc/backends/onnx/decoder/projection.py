@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from depthc.backends.onnx.patterns import after_join, before_split, operands
 from depthc.compiler.attention import ATTENDED
 from depthc.compiler.cutting import cut_piece
 from depthc.compiler.decoder import CachedBlock, TokenEmbed
@@ -28,6 +27,7 @@ from depthc.compiler.graphs import (
     replace_node,
     results,
 )
+from depthc.compiler.patterns import after_join, before_split, operands
 from depthc.compiler.piece import HIDDEN, Piece
 from depthc.errors import BackendError
 

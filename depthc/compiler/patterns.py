@@ -1,4 +1,4 @@
-"""Shapes of code that fusions look for."""
+"""Shapes of code that rewrites look for."""
 
 from __future__ import annotations
 
