@@ -9,16 +9,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoImageProcessor
+import torch
+import transformers as hf
+from finetune import CACHE
 
 Rows = list[dict[str, Any]]
 Splits = tuple[Rows, Rows | None, Rows]  # With no holdout, Budget takes it from the first.
-_QUESTIONS, _PASSAGES = 200, 3
+_PASSAGES = 3
 
 
 @dataclass(frozen=True)
 class Case:
-    model: str
+    source: str | Callable[[], Path]  # A name, or what makes a model with random weights.
     optimum_task: str | None  # None where Optimum has no class for the model.
     splits: Callable[[Path], Splits]
     large_batch: int = 32
@@ -27,8 +29,17 @@ class Case:
     image_size: dict[str, int] | None = None  # In place of the processor's own.
 
     @property
+    def is_trained(self) -> bool:
+        """If not, it has no quality to keep, and is compiled with every block."""
+        return isinstance(self.source, str)
+
+    @property
+    def model(self) -> str | Path:
+        return self.source if self.is_trained else self.source()
+
+    @property
     def processor(self) -> Any:
-        return self.image_size and AutoImageProcessor.from_pretrained(
+        return self.image_size and hf.AutoImageProcessor.from_pretrained(
             self.model, size=self.image_size
         )
 
@@ -49,9 +60,7 @@ def _by_article(data: Path) -> list[Rows]:
     """SQuAD in three parts that share no article."""
     rows = _read(data / "squad/validation_sample.jsonl")
     titles = sorted({row["title"] for row in rows})
-    return [
-        [row for row in rows if titles.index(row["title"]) % 3 == n][:_QUESTIONS] for n in range(3)
-    ]
+    return [[row for row in rows if titles.index(row["title"]) % 3 == n] for n in range(3)]
 
 
 def _queries(rows: Rows) -> Rows:
@@ -112,6 +121,21 @@ def _objects(data: Path) -> Splits:
     return unlabelled[:32], *_halves(_read(data / "coco_val/labels.jsonl"))
 
 
+def _scenes(data: Path) -> Splits:
+    return [], None, [{"file": row["file"]} for row in _read(data / "coco_val/labels.jsonl")]
+
+
+def _segformer() -> Path:
+    """SegFormer-B0, for ADE20K's 150 classes."""
+    if not (folder := CACHE / "segformer-b0-random").exists():
+        torch.manual_seed(0)
+        hf.SegformerForSemanticSegmentation(hf.SegformerConfig(num_labels=150)).save_pretrained(
+            folder
+        )
+        hf.SegformerImageProcessorPil().save_pretrained(folder)
+    return folder
+
+
 CASES = {
     "sentiment": Case(
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
@@ -124,7 +148,11 @@ CASES = {
         "sentence-transformers/all-MiniLM-L12-v2", "feature-extraction", _pairs, tune=True
     ),
     "questions": Case(
-        "distilbert/distilbert-base-cased-distilled-squad", "question-answering", _questions, 8
+        "distilbert/distilbert-base-cased-distilled-squad",
+        "question-answering",
+        _questions,
+        8,
+        tune=True,
     ),
     "reranking": Case("cross-encoder/ms-marco-MiniLM-L6-v2", "text-classification", _rankings, 8),
     # 50 images cannot show one point, even as a plain estimate.
@@ -136,4 +164,5 @@ CASES = {
         max_drop=0.02,
         image_size={"shortest_edge": 416, "longest_edge": 693},
     ),
+    "segmentation": Case(_segformer, "semantic-segmentation", _scenes, 4),
 }

@@ -14,6 +14,7 @@ HEADS = {
     "question-answering": "QuestionAnswering",
     "feature-extraction": "FeatureExtraction",
     "image-classification": "ImageClassification",
+    "semantic-segmentation": "SemanticSegmentation",
 }
 
 model, folder, precision, task = sys.argv[1:]

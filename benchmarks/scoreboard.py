@@ -55,14 +55,15 @@ class Entry:
 
     def fit(self) -> dict[str, Any]:
         case, (rows, holdout, _), start = CASES[self.name], self.splits, time.perf_counter()
-        budget = depthc.Budget(
-            rows, holdout=holdout, max_drop=case.max_drop, confidence=0.5, tune=case.tune
-        )
+        promise = {"max_drop": case.max_drop, "confidence": 0.5, "tune": case.tune}
+        budget = depthc.Budget(rows, holdout=holdout, **promise) if case.is_trained else None
         fast = depthc.compile(case.model, budget, processor=case.processor, threads=self.threads)
         fast.save(self.folder / "compiled")
         return {"seconds": time.perf_counter() - start, "threads": self.threads}
 
-    def score(self) -> dict[str, Any]:
+    def score(self) -> dict[str, Any] | None:
+        if not CASES[self.name].is_trained:
+            return None
         task, rows = self.task, self.rows
         found = {
             n: run_rows(m.engine, m.encoder, rows, "Scoring", task) for n, m in self.models.items()
@@ -95,7 +96,9 @@ class Entry:
 
     def time(self) -> dict[str, Any]:
         fast, dense = self.models["compiled"], self.models["dense"]
-        runners = {"plain": _plain(fast.engine.session), "dense": _plain(dense.engine.session)}
+        # A session of its own, or it would find the caches warm after the call.
+        plain = open_session(fast.folder / MODEL_FILE, self.threads)
+        runners = {"plain": _plain(plain), "dense": _plain(dense.engine.session)}
         for name in (name for name, failure in self.result("export").items() if failure is None):
             if name == "OpenVINO":
                 runners[name] = OpenVino(
@@ -200,7 +203,8 @@ def quality_table(entries: list[Entry]) -> Iterator[str]:
     yield "| task | rows | metric | dense | compiled | lost (95%) | agreement (95%) | FLOPs gain |"
     yield "|---" * 8 + "|"
     for entry in entries:
-        q = entry.result("score")
+        if not (q := entry.result("score")):
+            continue
         lost, agreed = (100 * np.array(q[f"{name}_interval"]) for name in ("drop", "agreement"))
         yield (
             f"| {entry.name} | {q['rows']:,} | {q['metric']} | {100 * q['original_score']:.2f} "
@@ -211,10 +215,7 @@ def quality_table(entries: list[Entry]) -> Iterator[str]:
 
 
 def speed_table(entries: list[Entry]) -> Iterator[str]:
-    """Milliseconds a batch. Gains are over the best peer on ONNX Runtime, and the best of all.
-
-    They are the call's: the plain run follows it on one session, so it finds the caches warm.
-    """
+    """Milliseconds a batch, and the call's gain over the best peer on ONNX Runtime, and of all."""
     peers = ["transformers.exporters", "Optimum", "OpenVINO"]
     ours = "ours, dense | plain ONNX Runtime | `fast(**inputs)`"
     yield f"| task | batch | {' | '.join(peers)} | {ours} | gain, same engine | gain, any engine |"

@@ -10,9 +10,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from depthc.fitting.budget import Budget
 from depthc.fitting.damage import least_needed
-from depthc.fitting.imitation import grown_lessons, imitate
+from depthc.fitting.imitation import BatchOf, grown_lessons, imitate
 from depthc.fitting.labelling import follow_words
 from depthc.fitting.ladders import Ladders
 from depthc.fitting.selection import Candidate, safest_first
@@ -33,7 +32,6 @@ _UNMERGED_STEPS = 0.25
 class Climb:
     ladders: Ladders
     items: Sequence[Item]
-    budget: Budget
     follow_labels: Callable[[Lessons], None]
 
     def candidates(self) -> list[Candidate]:
@@ -43,19 +41,19 @@ class Climb:
         if can_settle(subject):
             exits, firsts = fit_token_exits(subject, self._lessons), settling_depths(subject)[:3]
             found += ladders.settled(exits)
-            if self.budget.tune:
+            if self.ladders.budget.tune:
                 exits = copy.deepcopy(exits)
                 tuned = self._tuned(
                     exits, lambda rows, rng: Batch(rows, settles_from=rng.choice(firsts))
                 )
                 found += tuned.settled(exits)
-        elif self.budget.tune and self._merging_leads(found):
+        elif self.ladders.budget.tune and self._merging_leads(found):
             tuned = self._tuned(
                 [ladders.merge(_TUNED_SHARES[1])],
                 lambda rows, rng: Batch(rows, merges=rng.random() > _UNMERGED_STEPS),
             )
             found += tuned.merges(_TUNED_SHARES)
-        elif self.budget.tune:
+        elif self.ladders.budget.tune:
             least, most = (max(1, round(share * subject.block_count)) for share in _TUNED_DROPS)
             gone = list(again)
 
@@ -70,10 +68,10 @@ class Climb:
         nearest = min(safest_first(found), key=lambda c: abs(c.rung.work - _TUNED_WORK))
         return nearest.kind == "merge" and not self.ladders.subject.reads_text
 
-    def _tuned(self, rules: Sequence[Any], *batch_of: Any) -> Ladders:
-        subject, checkpoints = self.ladders.subject, self.budget.checkpoints
+    def _tuned(self, rules: Sequence[Any], batch_of: BatchOf) -> Ladders:
+        subject, checkpoints = self.ladders.subject, self.ladders.budget.checkpoints
         weights = imitate(
-            subject, rules, self._lessons, self._tokens / _TUNED_WORK, checkpoints, *batch_of
+            subject, rules, self._lessons, self._tokens / _TUNED_WORK, checkpoints, batch_of
         )
         return replace(self.ladders, weights=weights)
 
@@ -83,10 +81,10 @@ class Climb:
 
     @cached_property
     def _lessons(self) -> Lessons:
-        tokens = self._tokens if self.budget.tune else HEAD_TOKENS
+        tokens = self._tokens if self.ladders.budget.tune else HEAD_TOKENS
         lessons = grown_lessons(self.ladders.subject, self.items, tokens)
-        promise, task = self.budget.promise, self.ladders.subject.task
-        if self.budget.tune and promise.max_drop is not None:
+        promise, task = self.ladders.budget.promise, self.ladders.subject.task
+        if self.ladders.budget.tune and promise.max_drop is not None:
             self.follow_labels(lessons)
         if isinstance(task, Tagger) and promise.min_agreement is None:
             follow_words(task, lessons)

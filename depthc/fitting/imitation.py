@@ -30,6 +30,8 @@ from depthc.training.learner import Imitator, Rates
 from depthc.training.lessons import Batch, Lessons
 from depthc.training.loop import run_training
 
+BatchOf = Callable[[list[int], random.Random], Batch]
+
 _MOST_NEW_A_ROW = 1
 _EPOCHS = 4
 _RATE_TIMES_WIDTH, _HEAD_RATE = 0.04, 5e-4  # Narrower models take larger steps.
@@ -64,7 +66,7 @@ def imitate(
     lessons: Lessons,
     tokens: float,
     checkpoints: Checkpoints,
-    batch_of: Callable[[list[int], random.Random], Batch] = lambda rows, _: Batch(rows),
+    batch_of: BatchOf,
 ) -> list[Weights]:
     """New weights for the blocks, under these rules. The rules' own heads learn in place."""
     captured, rng = subject.captured, random.Random(0)

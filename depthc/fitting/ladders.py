@@ -19,8 +19,8 @@ from depthc.backends.target import Target
 from depthc.compiler.graphs import dims
 from depthc.compiler.tokenwise import position_read
 from depthc.errors import PolicyError
-from depthc.evaluation.promise import Promise
 from depthc.evaluation.running import READINGS, work_done
+from depthc.fitting.budget import Budget
 from depthc.fitting.calibration import Calibration, exit_gate, rarity
 from depthc.fitting.damage import least_needed
 from depthc.fitting.selection import Candidate
@@ -38,13 +38,8 @@ _DROPPED_SHARES = np.arange(1, 10) / 12  # Of the blocks.
 _THRESHOLDS = (6, 4.5, 3)  # At the first exit.
 _LAST_THRESHOLD = 0.25  # As a share of the first. Deeper heads are more often right when unsure.
 _BEFORE_MERGING = 1 / 3  # The share of a block's work that comes before its tokens are merged.
-_LEAST_MERGED = 32  # Tokens. A shorter text has few alike, and its time goes to reading weights.
+_LEAST_MERGED = 32  # Tokens in a call. With fewer, its time goes to reading weights.
 _RETRIED = 0.1  # How many more changed answers a second pass can make good.
-
-
-def within_reach(promise: Promise) -> float:
-    """The most risk that could still pass. A metric falls far less than agreement does."""
-    return 3 * promise.allowance + (0.05 if promise.max_drop is None else 0.2)
 
 
 @dataclass(frozen=True)
@@ -52,8 +47,14 @@ class Ladders:
     subject: Subject
     rows: Sequence[Row]  # These fit nothing.
     original: Sequence[Any]  # Its readings of them.
-    reach: float
+    budget: Budget
     weights: Sequence[Rule] = ()
+
+    @property
+    def reach(self) -> float:
+        """The most risk that could still pass. A metric falls far less than agreement does."""
+        promise = self.budget.promise
+        return 3 * promise.allowance + (0.05 if promise.max_drop is None else 0.2)
 
     def chains(self, order: Iterable[int] | None = None) -> Iterator[Candidate]:
         blocks, gone = range(self.subject.block_count), list[int]()
@@ -70,7 +71,8 @@ class Ladders:
 
     def merges(self, shares: Sequence[float] = MERGED_SHARES) -> Iterator[Candidate]:
         """Where the answer is a row's logits, with a second pass for the rows that end unsure."""
-        if self.subject.reads_text and np.mean([row.length for row in self.rows]) < _LEAST_MERGED:
+        tokens = self.budget.batch_size * np.mean([row.length for row in self.rows])
+        if self.subject.reads_text and tokens < _LEAST_MERGED:
             return
         retries = self.subject.answers_rows and self.subject.has_one_stream
         for rule in filter(None, map(self.merge, shares)):

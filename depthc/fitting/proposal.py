@@ -13,7 +13,7 @@ from depthc.evaluation.data import Example
 from depthc.fitting.budget import Budget
 from depthc.fitting.climbing import Climb
 from depthc.fitting.labelling import follow_labels
-from depthc.fitting.ladders import MERGED_SHARES, Ladders, within_reach
+from depthc.fitting.ladders import MERGED_SHARES, Ladders
 from depthc.fitting.row_exits import fit_row_exits
 from depthc.fitting.selection import Candidate, safest_first, worth_testing
 from depthc.fitting.settling import can_settle
@@ -22,6 +22,7 @@ from depthc.fitting.subject import Subject, step_flops
 from depthc.fitting.workshop import Workshop
 from depthc.policies.curve import Family, Point
 from depthc.policies.policy import Policy
+from depthc.runtime.tasks import Task
 
 _IMAGES_A_CLASS = 10  # With fewer, an exit's head cannot learn the classes.
 _TRIAL_FLOPS, _LEAST_TRIAL_ROWS = 5e12, 16  # Of one dense run over the rows that judge a rung.
@@ -50,7 +51,7 @@ def propose(
     if _suits_row_exits(by_part, len(parts)):
         found = _with_row_exits(by_part, parts, budget)
     else:
-        found = _without_row_exits(subject, items, budget)
+        found = _without_row_exits(by_part, parts, subject.task, items, budget)
     timed = _timed(found.candidates, found.ladders, workshop, budget)
     slowed = (
         replace(c, rung=replace(c.rung, work=c.rung.work * timed.get(c.kind, 1)))
@@ -72,23 +73,24 @@ def _with_row_exits(subject: Subject, parts: Sequence[Item], budget: Budget) -> 
     seen, frozen = exits.checking, exits.candidates[0].family
     step = math.ceil(len(seen.rows) / _most_trial_rows(subject, parts))
     original = list(seen.logits.numpy()[::step])
-    ladders = Ladders(subject, seen.rows[::step], original, within_reach(budget.promise))
+    ladders = Ladders(subject, seen.rows[::step], original, budget)
     candidates = exits.candidates + _merges_beside(exits.candidates, ladders)
     dense = Point(frozen, [math.inf] * len(frozen.exits))
     return _Found(dense, candidates, ladders, exits.rows_used / len(parts))
 
 
-def _without_row_exits(subject: Subject, items: Sequence[Item], budget: Budget) -> _Found:
+def _without_row_exits(
+    by_part: Subject, parts: Sequence[Item], task: Task, items: Sequence[Item], budget: Budget
+) -> _Found:
     """The first inputs judge the rungs, and the others teach. None has parts on both sides."""
-    by_part, parts = replace(subject, task=subject.task.of_parts), _parts(subject, items)
     learns = budget.tune or can_settle(by_part)
     wanted = calibration_rows(len(parts)) if learns else len(parts)
     starts = [*itertools.accumulate((len(row.parts) for _, row in items), initial=0)]
-    judges = bisect.bisect_left(starts, min(wanted, _most_trial_rows(subject, parts)))
+    judges = bisect.bisect_left(starts, min(wanted, _most_trial_rows(by_part, parts)))
     rows = [row for _, row in parts[: starts[judges]]]
-    ladders = Ladders(by_part, rows, by_part.original_readings(rows), within_reach(budget.promise))
-    labelling = functools.partial(follow_labels, subject.task, items[judges:])
-    candidates = Climb(ladders, parts[len(rows) :], budget, labelling).candidates()
+    ladders = Ladders(by_part, rows, by_part.original_readings(rows), budget)
+    labelling = functools.partial(follow_labels, task, items[judges:])
+    candidates = Climb(ladders, parts[len(rows) :], labelling).candidates()
     dense = Point(Family([], []), [])
     return _Found(dense, candidates, ladders, 1 if learns else len(rows) / len(parts))
 
