@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from depthc.errors import DepthcError as DepthcError
     from depthc.fitting.budget import Budget as Budget
     from depthc.policies.gates import Certainty as Certainty
+    from depthc.policies.gates import ChanceMargin as ChanceMargin
     from depthc.policies.gates import ConstantGate as ConstantGate
     from depthc.policies.gates import DistanceFrom as DistanceFrom
     from depthc.policies.gates import LabelMargin as LabelMargin
@@ -59,7 +60,7 @@ _NAMES = {
     "fitting.budget": ["Budget"],
     "policies.gates": [
         *("Certainty", "ConstantGate", "DistanceFrom", "LabelMargin", "Margin", "Patience"),
-        *("PooledLinear", "SemanticGate", "Unlikely", "masked_mean"),
+        *("ChanceMargin", "PooledLinear", "SemanticGate", "Unlikely", "masked_mean"),
     ],
     "policies.heads": ["Tagging", "TokenHead"],
     "sources": ["Trusted"],

@@ -31,8 +31,8 @@ _FIRST = 1e4  # As the loss of merging the first token: beyond any other's, and 
 class Merge(FixedRouting):
     """After each block's attention, `shares` of a row's tokens are left, besides its first.
 
-    With `by_first`, a token matters as much as the first one attends to it. That suits a head
-    which reads the first token alone. Otherwise it matters as much as its group is large.
+    At a `focus` of 1, a token matters as much as the first one attends to it. That suits a head
+    which reads the first token alone. At 0 it matters as much as its group is large.
     """
 
     def __init__(
@@ -40,10 +40,12 @@ class Merge(FixedRouting):
         span: Sequence[ops.Block],
         inputs: Mapping[str, fx.Node],
         shares: Sequence[int],
-        by_first: bool,
+        focus: Sequence[float],
     ) -> None:
         super().__init__(span, inputs)
-        self.span = nn.ModuleList(WeighedBlock(block.piece, by_first) for block in span)
+        self.span = nn.ModuleList(
+            WeighedBlock(block.piece, own) for block, own in zip(span, focus, strict=True)
+        )
         self.shares = shares
 
     def keeping_all(self) -> Merge:

@@ -21,13 +21,13 @@ _UNSEEN = -1e4  # Within fp16.
 class WeighedBlock(nn.Module):
     """Attention adds the log of a token's size to its score, so it counts as its copies would."""
 
-    def __init__(self, block: Piece, by_first: bool) -> None:
+    def __init__(self, block: Piece, focus: float) -> None:
         super().__init__()
         first, second = halves(block) or (block, None)
         graph = _any_length(first)
         attentions = _weigh(graph, first)
-        self.scale = None
-        if by_first and attentions:
+        self.scale, self.focus = None, focus
+        if focus and attentions:
             query, key = (arguments(attentions[0])[name] for name in ("query", "key"))
             if dims(query) == dims(key):
                 self.scale = arguments(attentions[0])["scale"] or 1 / math.sqrt(dims(key)[-1])
@@ -45,7 +45,10 @@ class WeighedBlock(nn.Module):
             return hidden, sizes
         query, key = (part.detach() for part in heads)
         scores = (key @ (query[:, :, :1] * self.scale).transpose(2, 3)).transpose(2, 3) + bias
-        return hidden, scores.softmax(-1).mean(1).squeeze(1)
+        heeded = scores.softmax(-1).mean(1).squeeze(1)
+        if self.focus == 1:
+            return hidden, heeded
+        return hidden, heeded.pow(self.focus) * sizes.pow(1 - self.focus)
 
     def finish(self, given: Mapping[str, Tensor]) -> Tensor:
         if self.second is None:

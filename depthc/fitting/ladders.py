@@ -29,6 +29,7 @@ from depthc.fitting.subject import Subject
 from depthc.fitting.thresholds import ExitEvidence, Rung, ladder, static_rungs
 from depthc.passes.pipeline import apply_policy
 from depthc.policies.curve import Family, Point
+from depthc.policies.gates import ChanceMargin, Margin
 from depthc.policies.policy import Policy
 from depthc.policies.rules import LEAST_KEPT, Chain, Exit, Merge, Retry, Rule
 from depthc.runtime.rows import Row
@@ -38,6 +39,8 @@ _DROPPED_SHARES = np.arange(1, 10) / 12  # Of the blocks.
 _THRESHOLDS = (6, 4.5, 3)  # At the first exit.
 _LAST_THRESHOLD = 0.25  # As a share of the first. Deeper heads are more often right when unsure.
 _BEFORE_MERGING = 1 / 3  # The share of a block's work that comes before its tokens are merged.
+# By depth in the span. Early attention says little about what the answer will rest on.
+_FOCUS = (0.15, 0.55), (0.05, 0.9)
 _LEAST_MERGED = 32  # Tokens in a call. With fewer, its time goes to reading weights.
 _RETRIED = 0.1  # How many more changed answers a second pass can make good.
 
@@ -103,7 +106,8 @@ class Ladders:
         ]
         if not spans:
             return None
-        rule = Merge(max(spans, key=lambda span: self._flops[span].sum()), share)
+        span = max(spans, key=lambda span: self._flops[span].sum())
+        rule = Merge(span, share, np.interp(np.linspace(0, 1, len(span)), *_FOCUS).tolist())
         if position_read(captured.head.piece) == 0 and not captured.bridges:
             rule.keep[-1] = LEAST_KEPT  # Nothing reads the others again.
         return rule
@@ -129,7 +133,10 @@ class Ladders:
 
     def _retried(self, cheap: Point, readings: Sequence[Any], work: float) -> list[Candidate]:
         task, original = self.subject.task, _logits(self.original)
-        judge = Calibration(task, original, exit_gate(task, original), rarity(task, original))
+        gate = exit_gate(task, original)
+        if isinstance(gate, Margin) and original.shape[1] > 2:  # With two, the order is the same.
+            gate = ChanceMargin()
+        judge = Calibration(task, original, gate, rarity(task, original))
         logits = _logits(readings)
         evidence = ExitEvidence(judge.gate(logits)[None].numpy(), judge.risks(logits)[None].numpy())
         if self.weights:

@@ -31,7 +31,8 @@ class MergeTokens:
     def _merge(self, program: Program, span: list[ops.Block]) -> Merge:
         shares = [round(WHOLE * share) for share in self.rule.keep]
         by_first = position_read(program.head.piece) == 0 and not program.bridges
-        merge = Merge(span, fixed_inputs(program, span), shares, by_first)
+        focus = self.rule.focus if by_first else [0.0] * len(span)
+        merge = Merge(span, fixed_inputs(program, span), shares, focus)
         _check_interchangeable(program, merge)
         return merge
 

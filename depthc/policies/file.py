@@ -24,7 +24,7 @@ from depthc.policies.rules import Rule, Weights
 from depthc.runtime.folders import staging
 from depthc.runtime.manifest import POLICY_FILE
 
-FORMAT = 5
+FORMAT = 6
 
 _KEY = "depthc_policy"
 _RULES = {rule.__name__: rule for rule in typing.get_args(Rule)}
@@ -32,7 +32,7 @@ _BUILT_IN: dict[str, type[nn.Module]] = {
     module.__name__: module
     for module in (
         *(gates.PooledLinear, gates.SemanticGate, gates.ConstantGate, TokenHead, WindowRouter),
-        *(Tagging, gates.Unlikely),
+        *(Tagging, gates.Unlikely, gates.ChanceMargin),
         *(gates.Margin, gates.LabelMargin, gates.DistanceFrom, gates.Certainty, gates.Patience),
     )
 }

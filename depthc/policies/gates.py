@@ -118,6 +118,13 @@ class Margin(BuiltIn):
         return best[..., 0] - best[..., 1]
 
 
+class ChanceMargin(Margin):
+    """The same lead in probability, which also sees how much the other classes take together."""
+
+    def forward(self, logits: Tensor) -> Tensor:
+        return super().forward(logits.softmax(dim=-1))
+
+
 class LabelMargin(BuiltIn):
     """An exit's gate for multi-label answers: how far the least certain label is from flipping."""
 

@@ -177,13 +177,20 @@ class Merge:
 
     `keep` is the share of a row's tokens that is left in the last block, reached in equal steps.
     Or it is a list, with the share for each block. A row's first token always stays apart.
+
+    Where the head reads that token alone, `focus` is how far its attention decides which tokens
+    matter, against the size of their groups. It too is one number, or one for each block.
     """
 
     blocks: list[int]
     keep: list[float]
+    focus: list[float]
 
-    def __init__(self, blocks: Span, keep: float | Iterable[float]) -> None:
+    def __init__(
+        self, blocks: Span, keep: float | Iterable[float], focus: float | Iterable[float] = 1
+    ) -> None:
         self.blocks, count = (found := _blocks(blocks)), len(found)
+        self.focus = _focus(focus, count)
         if isinstance(keep, Iterable):
             self.keep = list(map(_kept, itertools.islice(keep, count + 1)))
         else:
@@ -264,6 +271,20 @@ def _kept(share: Any) -> float:
     if not isinstance(share, numbers.Real) or not LEAST_KEPT <= float(share) <= 1:
         raise PolicyError(f"keep must be a share from {LEAST_KEPT} to 1; found {share!r}.")
     return float(share)
+
+
+def _focus(given: Any, count: int) -> list[float]:
+    found = (
+        [*itertools.islice(given, count + 1)] if isinstance(given, Iterable) else [given] * count
+    )
+    if len(found) != count or not all(
+        isinstance(x, numbers.Real) and 0 < float(x) <= 1 for x in found
+    ):
+        raise PolicyError(
+            f"focus must be above 0 and at most 1, once or for each of {count} blocks; found "
+            f"{found}."
+        )
+    return list(map(float, found))
 
 
 def _threshold(given: Any) -> float:

@@ -30,7 +30,7 @@ POLICIES = {
     "fixed": Policy(
         Skip(0, Hash(seed=1), keep=0.5),
         Loop(1, Hash(seed=2), 2, keep=0.6),
-        Merge("2-3", 0.3),
+        Merge("2-3", 0.3, focus=[0.3, 1]),
         Retry(0.8),
     ),
     "top": Policy(Exit(-1, Hash(CLASSES), 1.0), Skip("1-2", Hash(seed=1), keep=0.3)),
@@ -136,6 +136,20 @@ def test_merging_copies_loses_nothing():
     assert not torch.allclose(fewer(inputs).answers[0], captured(inputs).answers[0], atol=1e-3)
 
 
+def test_focus_moves_a_tokens_weight_from_its_size_to_the_attention_that_it_gets():
+    start = models.program("vit").embed(models.inputs("vit", [1, 1]))
+
+    def weights(focus):
+        merge = apply_policy(models.program("vit"), Policy(Merge("0-3", 0.5, focus))).body[0]
+        given = merge.given(start)
+        sizes = 1.0 + torch.arange(given["mask"].shape[1]).expand(2, -1)
+        return merge.span[0].attend(given | {"sizes": sizes})[1], sizes
+
+    attention, sizes = weights(1)
+    torch.testing.assert_close(attention.sum(1), torch.ones(2))
+    torch.testing.assert_close(weights(0.5)[0], (attention * sizes).sqrt())
+
+
 def test_unsure_rows_get_the_dense_answer_and_the_weights_are_stored_once():
     model, inputs = models.model("vit"), models.inputs("vit", [1] * 12)
     fast, dense = (depthc.compile(model, p) for p in ([Merge("0-3", 0.2), Retry(0.8)], None))
@@ -184,6 +198,8 @@ def windows():
         (lambda: [Skip(0, Hash(), per_token=True), Skip(1, Hash())], "every rule must have one"),
         (lambda: [Exit(0, linear(0), 0, per_token=True)], "for rows of one token"),
         (lambda: [Merge("0-1", [0.3, 0.5])], "never rise"),
+        (lambda: [Merge("0-1", 0.5, focus=0)], "focus must be above 0"),
+        (lambda: [Merge("0-1", 0.5, focus=[0.5])], "each of 2 blocks"),
         (lambda: [Skip(0, Hash(), keep=0)], "keep must be a share"),
         (lambda: [Retry(1), Retry(2)], "one Retry"),
     ],

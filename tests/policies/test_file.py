@@ -4,7 +4,19 @@ import pytest
 import safetensors.torch
 import torch
 
-from depthc import Chain, ConstantGate, Exit, LabelMargin, Loop, Policy, Route, Skip
+from depthc import (
+    Chain,
+    ChanceMargin,
+    ConstantGate,
+    Exit,
+    LabelMargin,
+    Loop,
+    Merge,
+    Policy,
+    Retry,
+    Route,
+    Skip,
+)
 from depthc.errors import PolicyError
 from tests.models import Hash, gate
 
@@ -42,6 +54,15 @@ def test_a_users_module_is_supplied_and_receives_the_stored_weights(path):
     blank = Hash(seed=0)
     assert torch.equal(Policy.load(path, [blank]).rules[0].gate.weight, Hash(seed=7).weight)
     assert torch.equal(blank.weight, Hash(seed=0).weight)
+
+
+def test_a_merge_keeps_its_focus_and_one_of_format_5_has_all_of_it(path):
+    policy = Policy(Merge("0-1", 0.5, focus=[0.1, 0.9]), Retry(0.2, ChanceMargin()))
+    policy.save(path)
+    assert repr(Policy.load(path)) == repr(policy)
+    stored = header(format=5, rules=[{"rule": "Merge", "blocks": [0, 1], "keep": [0.7, 0.5]}])
+    safetensors.torch.save_file({}, path, {"depthc_policy": json.dumps(stored)})
+    assert Policy.load(path).rules[0].focus == [1, 1]
 
 
 def header(**changes):
