@@ -5,15 +5,12 @@ from __future__ import annotations
 import sys
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
-from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
 
-T = TypeVar("T")
 
-
-def track(items: Collection[T], description: str) -> Iterator[T]:
+def track[T](items: Collection[T], description: str) -> Iterator[T]:
     columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn(), TimeElapsedColumn())
     # Redrawing from this thread, between items, keeps the bar out of anything being timed.
     with Progress(

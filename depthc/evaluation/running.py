@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -14,9 +14,6 @@ from depthc.runtime.plan import Step, follow, follow_grid
 from depthc.runtime.rows import Encoder, Row, flatten, in_row_order
 from depthc.runtime.signature import ROUTE_OUTPUT
 from depthc.runtime.tasks import Task
-
-T = TypeVar("T")
-
 
 READINGS = "readings"
 
@@ -73,12 +70,12 @@ def in_arrival_order(encoder: Encoder, rows: Sequence[Row], size: int) -> list[A
     ]
 
 
-def sample_rows(rows: Sequence[T], count: int, batch_size: int = 1) -> list[T]:
+def sample_rows[T](rows: Sequence[T], count: int, batch_size: int = 1) -> list[T]:
     """About `count` rows in whole batches, in order. A draw, as files are often sorted."""
     count = min(len(rows), max(count, batch_size))
     count -= count % batch_size if count > batch_size else 0
     chosen = np.sort(np.random.default_rng(0).choice(len(rows), count, replace=False))
-    return [rows[index] for index in chosen]
+    return [rows[index] for index in chosen.tolist()]
 
 
 def mean_blocks(paths: Sequence[Sequence[int]]) -> float:

@@ -10,12 +10,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 from depthc.fitting.thresholds import Rung
 from depthc.policies.curve import Family, Point
 
-T = TypeVar("T")
 _CLEARLY_FASTER = 0.9
 
 
@@ -53,7 +51,7 @@ def worth_testing(ordered: Sequence[Candidate], rows: int) -> list[Candidate]:
     return [c for n, c in enumerate(ordered) if not any(is_matched(c, b) for b in ordered[n + 1 :])]
 
 
-def passing_prefix(
+def passing_prefix[T](
     candidates: Iterable[T], failure_of: Callable[[T], str | None]
 ) -> tuple[list[T], str | None]:
     """The candidates before the first that fails, and why that one did."""

@@ -10,15 +10,13 @@ import json
 import sqlite3
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, gather_object
 
 from depthc.errors import SearchError, summary_of
-
-T = TypeVar("T")
 
 FILE = "journal.sqlite"
 FORMAT = 1
@@ -33,7 +31,7 @@ class Journal:
         self._done: dict[str, str] = self.on_first(lambda: self._open(identity))
         self.resumed = len(self._done) > 1
 
-    def map(self, name: str, parts: Sequence[T], work: Callable[[T], Any]) -> list[Any]:
+    def map[T](self, name: str, parts: Sequence[T], work: Callable[[T], Any]) -> list[Any]:
         """`work` gives what JSON holds. In a run from the start, a part always has one process."""
         keys = [f"{name} {number}" for number in range(len(parts))]
         due = [number for number, key in enumerate(keys) if key not in self._done]
@@ -45,7 +43,7 @@ class Journal:
             self.on_first(lambda: self._store(found))  # noqa: B023
         return [json.loads(self._done[key]) for key in keys]
 
-    def on_first(self, work: Callable[[], T]) -> T:
+    def on_first[T](self, work: Callable[[], T]) -> T:
         """Every process gets the first one's result, or its error."""
         outcome: list[Any] = [None]
         if self.processes.is_main_process:

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import onnx_ir as ir
 
 from depthc.backends.onnx.scope import CONTRIB, Scope
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 KERNELS: set[Callable[..., Any]] = set()
 
 
-def kernel(emit: F) -> F:
+def kernel[F: Callable[..., Any]](emit: F) -> F:
     KERNELS.add(emit)
     return emit
 

@@ -86,7 +86,7 @@ class Scorer:
             return np.concatenate([first, *(a[len(a) + 1 - len(tokens) :] for a in later)])
 
         logits = torch.from_numpy(joined("logits"))
-        chances = logits[np.arange(len(tokens)), tokens] - logits.logsumexp(-1)
+        chances = logits[torch.arange(len(tokens)), torch.from_numpy(tokens)] - logits.logsumexp(-1)
         route = joined(ROUTE_OUTPUT) if ROUTE_OUTPUT in calls[0] else np.zeros((len(tokens), 0))
         paths, flops = follow_tokens(self.plan, route, len(prompt), len(tokens))
         blocks, picks = np.array(list(map(len, paths))), logits.numpy().argmax(-1)

@@ -134,4 +134,4 @@ def _mean_ratio(sums: np.ndarray) -> np.ndarray:
 
 
 def _right_pixels(answer: np.ndarray, truth: np.ndarray) -> tuple[int, int]:
-    return (answer == truth).sum(), (truth >= 0).sum()
+    return int((answer == truth).sum()), int((truth >= 0).sum())
