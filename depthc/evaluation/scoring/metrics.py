@@ -51,7 +51,8 @@ def _overlap_terms(answers: np.ndarray, truth: np.ndarray) -> np.ndarray:
 
 
 def _ratio(sums: np.ndarray) -> np.ndarray:
-    return sums[..., 0] / np.maximum(sums[..., 1], 1e-12)
+    part, whole = sums[..., 0], sums[..., 1]  # Inside the call, they take mypy minutes.
+    return part / np.maximum(whole, 1e-12)
 
 
 def _moments(answers: np.ndarray, truth: np.ndarray) -> np.ndarray:

@@ -65,7 +65,8 @@ def _average_precision(hits: np.ndarray, weights: np.ndarray, total: float) -> f
 def overlaps(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """The intersection over union of each box with each other of its class."""
     a, b = first[:, None], second[None]
-    ends = np.minimum(a[..., :2] + a[..., 2:4], b[..., :2] + b[..., 2:4])
-    shared = (ends - np.maximum(a[..., :2], b[..., :2])).clip(min=0).prod(-1)
-    union = a[..., 2:4].prod(-1) + b[..., 2:4].prod(-1) - shared
+    a_start, a_size, b_start, b_size = a[..., :2], a[..., 2:4], b[..., :2], b[..., 2:4]
+    ends = np.minimum(a_start + a_size, b_start + b_size)
+    shared = (ends - np.maximum(a_start, b_start)).clip(min=0).prod(-1)
+    union = a_size.prod(-1) + b_size.prod(-1) - shared
     return shared / np.maximum(union, 1e-12) * (a[..., 5] == b[..., 5])
