@@ -66,7 +66,8 @@ def export_with_optimum(
     python = OPTIMUM_ENVIRONMENT / "bin" / "python"
     if not (OPTIMUM_ENVIRONMENT / "bin" / "optimum-cli").exists():
         subprocess.run([sys.executable, "-m", "venv", OPTIMUM_ENVIRONMENT], check=True)
-        subprocess.run([python, "-m", "pip", "install", "-q", *OPTIMUM_PACKAGES], check=True)
+        install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", python]
+        subprocess.run([*install, *OPTIMUM_PACKAGES], check=True)
     script = Path(__file__).with_name("optimum_export.py")
     subprocess.run([python, script, model, folder, precision, task], check=True, stdout=sys.stderr)
     return folder / "model.onnx"
