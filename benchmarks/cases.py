@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import random
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +16,7 @@ from finetune import CACHE
 
 Rows = list[dict[str, Any]]
 Splits = tuple[Rows, Rows | None, Rows]  # With no holdout, Budget takes it from the first.
-_PASSAGES = 3
+_PASSAGES = 4
 
 
 @dataclass(frozen=True)
@@ -63,12 +64,21 @@ def _by_article(data: Path) -> list[Rows]:
     return [[row for row in rows if titles.index(row["title"]) % 3 == n] for n in range(3)]
 
 
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"\w{4,}", text.lower()))  # Shorter ones are mostly grammar.
+
+
 def _queries(rows: Rows) -> Rows:
-    """Each question, with its own paragraph among others of the same article."""
+    """Each question's paragraph, among those of its article that a search would confuse it with.
+
+    Against others drawn blindly, a single block ranks nearly as well as the whole model.
+    """
     queries = []
     for row in rows:
         others = {r["context"] for r in rows if r["title"] == row["title"]} - {row["context"]}
-        passages = sorted([row["context"], *sorted(others)[: _PASSAGES - 1]])
+        asked = _words(row["question"])
+        nearest = sorted(others, key=lambda text: (-len(asked & _words(text)), text))
+        passages = sorted([row["context"], *nearest[: _PASSAGES - 1]])
         label = passages.index(row["context"])
         queries.append({"query": row["question"], "passages": passages, "label": label})
     return queries
