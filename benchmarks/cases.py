@@ -164,7 +164,9 @@ CASES = {
         8,
         tune=True,
     ),
-    "reranking": Case("cross-encoder/ms-marco-MiniLM-L6-v2", "text-classification", _rankings, 8),
+    "reranking": Case(
+        "cross-encoder/ms-marco-MiniLM-L6-v2", "text-classification", _rankings, 8, tune=True
+    ),
     # 50 images cannot show one point, even as a plain estimate.
     "detection": Case(
         "facebook/detr-resnet-50",
