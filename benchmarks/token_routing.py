@@ -23,6 +23,7 @@ BATCH_SIZES = (1, 32)
 
 
 def models(study: Study, flops: float) -> Iterator[tuple[str, depthc.CompiledModel]]:
+    yield "start", study.kept("start", partial(depthc.compile, study.model, None))
     for method in METHODS:
         yield method, study.train(f"{method} at {flops}", method=method, flops=flops)
     # At a large batch size Budget tries merging too, however short the texts are.

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from PIL import Image
 import depthc
 from depthc import api, load
 from depthc.runtime.signature import Axis, InputSpec, Signature
+from depthc.runtime.tasks.vision import Segmenter
 from depthc.sources.images import image_encoder
 from tests import models
 from tests.tasks.pictures import parts, picture, write
@@ -149,6 +151,15 @@ def test_masks_are_the_processors_and_are_scored(tmp_path):
     assert (holdout["metric"], holdout["score"]) == ("miou", pytest.approx(1, abs=0.01))
     classes, counts = np.transpose(fast.predict(picture(0))[0]["runs"])
     assert (classes.repeat(counts) == masks[0].flatten().numpy()).mean() > 0.998
+
+
+@pytest.mark.parametrize("size", [(50, 31), (9, 7), (4, 3), (1, 1), (3, 40)])
+def test_a_mask_is_the_best_class_of_torchs_bilinear_logits_at_any_size(size):
+    logits = torch.randn(1, 5, 7, 9, generator=torch.Generator().manual_seed(0))
+    expected = torch.nn.functional.interpolate(logits, size[::-1], mode="bilinear")[0].argmax(0)
+    image = SimpleNamespace(size=size)
+    found = Segmenter(list("abcde"), 0).read({"logits": logits[0].numpy()}, image)
+    np.testing.assert_array_equal(found, expected)
 
 
 def test_budget_merges_patches_and_maps_their_depth(any_speed, tmp_path):

@@ -41,15 +41,20 @@ class Segmenter(Task):
     first_label: int  # What a mask file calls the model's class 0. Anything lower is unlabelled.
 
     def read(self, outputs: Outputs, row: Pixels) -> np.ndarray:
-        """Each pixel's class. The logits are enlarged one class at a time, to bound memory."""
-        from PIL import Image
+        """Each pixel's best class, once the logits are enlarged bilinearly, a line at a time.
 
-        best = np.full(row.size[::-1], -np.inf, np.float32)
-        classes = np.zeros(best.shape, np.min_scalar_type(len(self.labels)))
-        for number, plane in enumerate(next(iter(outputs.values()))):
-            logits = np.asarray(Image.fromarray(plane).resize(row.size, Image.Resampling.BILINEAR))
-            classes[logits > best] = number
-            np.maximum(best, logits, out=best)
+        A class that is best at two neighbours is best between them, so only edges are blended.
+        """
+        grid = np.ascontiguousarray(next(iter(outputs.values())).transpose(1, 2, 0))
+        (width, height), kind = row.size, np.min_scalar_type(len(self.labels))
+        classes = np.empty((height, width), kind)
+        left, right, across = _neighbours(grid.shape[1], width)
+        for found, top, bottom, down in zip(classes, *_neighbours(len(grid), height)):
+            line = _between(grid[top], grid[bottom], down)
+            best = line.argmax(1)
+            found[:] = best[left]
+            edge = np.flatnonzero(found != best[right])
+            found[edge] = _between(line[left[edge]], line[right[edge]], across[edge]).argmax(1)
         return classes
 
     def describe(self, readings: Sequence[np.ndarray]) -> dict[str, Any]:
@@ -62,3 +67,14 @@ class Segmenter(Task):
             "size": list(readings[0].shape[::-1]),
             "runs": np.column_stack([flat[starts], np.diff(starts, append=flat.size)]).tolist(),
         }
+
+
+def _neighbours(old: int, new: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each new pixel of an axis, the old ones around it, and how near it is to the second."""
+    centres = ((np.arange(new) + 0.5) * old / new - 0.5).clip(0, old - 1)
+    first = centres.astype(int)
+    return first, np.minimum(first + 1, old - 1), (centres - first).astype(np.float32)[:, None]
+
+
+def _between(first: np.ndarray, second: np.ndarray, share: np.ndarray) -> np.ndarray:
+    return first + (second - first) * share
