@@ -44,8 +44,7 @@ def attacker(encoder: Any) -> Callable[[Image.Image, int], np.ndarray]:
         pixels = torch.tensor(
             encoder.feed(encoder.encode([image]))["pixel_values"]
         ).requires_grad_()
-        with torch.autocast("cpu", torch.bfloat16):
-            model(pixels, labels=torch.tensor([label])).loss.backward()
+        model(pixels, labels=torch.tensor([label])).loss.backward()
         step = GRADIENT_STEP * pixels.grad[0].sign().permute(1, 2, 0).numpy()
         return (np.asarray(image) + step).clip(0, 255).astype(np.uint8)
 
