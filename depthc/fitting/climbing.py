@@ -14,7 +14,7 @@ from depthc.fitting.damage import least_needed
 from depthc.fitting.imitation import BatchOf, grown_lessons, imitate
 from depthc.fitting.labelling import follow_words
 from depthc.fitting.ladders import Ladders
-from depthc.fitting.selection import Candidate, safest_first
+from depthc.fitting.selection import Candidate, in_known_order, safest_first
 from depthc.fitting.settling import HEAD_TOKENS, can_settle, fit_token_exits, settling_depths
 from depthc.fitting.split import Item
 from depthc.fitting.tuning import stage_tokens
@@ -40,13 +40,13 @@ class Climb:
         found = [*ladders.chains(order), *ladders.merges()]
         if can_settle(subject):
             exits, firsts = fit_token_exits(subject, self._lessons), settling_depths(subject)[:3]
-            found += ladders.settled(exits)
+            found += in_known_order(ladders.settled(exits))
             if self.ladders.budget.tune:
                 exits = copy.deepcopy(exits)
                 tuned = self._tuned(
                     exits, lambda rows, rng: Batch(rows, settles_from=rng.choice(firsts))
                 )
-                found += tuned.settled(exits)
+                found += in_known_order(tuned.settled(exits))
         elif self.ladders.budget.tune and self._merging_leads(found):
             tuned = self._tuned(
                 [ladders.merge(_TUNED_SHARES[1])],

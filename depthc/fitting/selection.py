@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from depthc.fitting.thresholds import Rung
 from depthc.policies.curve import Family, Point
@@ -35,6 +35,21 @@ def safest_first(candidates: Iterable[Candidate]) -> list[Candidate]:
         if not kept or candidate.rung.work < kept[-1].rung.work:
             kept.append(candidate)
     return kept
+
+
+def in_known_order(ladder: Iterable[Candidate]) -> list[Candidate]:
+    """Of one family, each a little safer than any whose thresholds are all as low or lower.
+
+    A sample's noise can make the bolder one look as safe. It would then push the other off the
+    curve, and leave nothing near it to fall back on if it fails its test.
+    """
+    found: list[Candidate] = []
+    for candidate in sorted(ladder, key=lambda c: c.rung.work):
+        own = candidate.rung
+        bolder = (c.rung for c in found if (c.rung.thresholds <= own.thresholds).all())
+        risk = min([own.risk, *(math.nextafter(rung.risk, -math.inf) for rung in bolder)])
+        found.append(replace(candidate, rung=replace(own, risk=max(risk, 0))))
+    return found
 
 
 def worth_testing(ordered: Sequence[Candidate], rows: int) -> list[Candidate]:
