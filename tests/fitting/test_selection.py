@@ -5,7 +5,9 @@ import pytest
 from scipy import stats
 
 from depthc.evaluation.promise import Promise, Reference
-from depthc.fitting.selection import passing_prefix
+from depthc.fitting.selection import Candidate, in_known_order, passing_prefix, safest_first
+from depthc.fitting.thresholds import Rung
+from depthc.policies.curve import Family
 from depthc.runtime.tasks import Classifier
 
 BINARY = Classifier(["no", "yes"], multi_label=False)
@@ -57,3 +59,13 @@ def test_the_promise_fails_no_more_often_than_its_confidence_allows(promise, tri
 def test_the_simulation_catches_a_selection_that_ignores_the_order():
     promise = Promise(0.98, None, 0.95)
     assert fails_too_often(chosen_risks(promise, 100, boldest_that_passes), promise)
+
+
+def test_noise_does_not_push_a_safer_setting_off_the_curve():
+    def rung(thresholds, risk, work):
+        return Candidate("settle", Family([], []), Rung(np.array(thresholds), 0, risk, work))
+
+    safer, crossing = rung([np.inf, 6], 0.06, 0.6), rung([3, 7], 0.07, 0.5)
+    ladder = [safer, crossing, rung([6, 3], 0.05, 0.4)]
+    assert [c.rung.work for c in safest_first(ladder)] == [0.4]
+    assert [c.rung.work for c in safest_first(in_known_order(ladder))] == [0.6, 0.4]
